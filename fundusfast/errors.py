@@ -1,0 +1,22 @@
+"""Errors whose message is the whole story: the commands print them without a traceback."""
+
+
+class FundusfastError(Exception):
+    """Base of every error that this library raises on purpose."""
+
+
+class InputError(FundusfastError, ValueError):
+    """A file, row or argument is unusable. The message names it."""
+
+
+class BackendError(FundusfastError, RuntimeError):
+    """A kernel was demanded where it cannot run, or it disagrees with its reference."""
+
+
+class TrainingError(FundusfastError, RuntimeError):
+    """Training cannot go on."""
+
+
+def require(condition: bool, message: str) -> None:
+    if not condition:
+        raise InputError(message)
