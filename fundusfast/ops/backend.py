@@ -1,0 +1,56 @@
+"""The choice between a kernel and its reference."""
+
+import importlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import ModuleType
+from typing import Literal, get_args
+
+import torch
+
+from fundusfast.errors import BackendError, require
+from fundusfast.ops import support
+
+Backend = Literal["auto", "reference", "kernels"]
+
+# One value for the process: autograd's threads must see it, and torch.compile guards on a global.
+_backend: Backend = "auto"
+
+
+@contextmanager
+def use_backend(name: Backend) -> Iterator[None]:
+    """Runs every op in the block on one backend.
+
+    "auto": the fastest that works here. "reference": plain PyTorch under autograd.
+    "kernels": Triton or C++, else an error; on CPU tensors Triton needs TRITON_INTERPRET=1.
+    """
+    global _backend
+    require(name in get_args(Backend), f"backend must be one of {get_args(Backend)}, not {name!r}")
+    previous, _backend = _backend, name
+    try:
+        yield
+    finally:
+        _backend = previous
+
+
+def current_backend() -> Backend:
+    return _backend
+
+
+def takes_kernel(op: str, family: support.Family, like: torch.Tensor, rank: int = 0) -> bool:
+    if _backend == "reference":
+        return False
+    why_not = support.why_not
+    if torch.compiler.is_compiling():
+        from fundusfast.ops.traced import why_not
+    # Only the side of the limit matters, and comparing gives a constant even when shapes are symbolic.
+    rank = int(rank) if rank > support.MAX_RANK else 0
+    reason = why_not(family, like.device, like.dtype, rank, _backend == "kernels")
+    if reason is not None and _backend == "kernels":
+        raise BackendError(f"{op} has no kernel here: {reason}")
+    return reason is None
+
+
+def leaves(name: str, kernel: bool) -> ModuleType:
+    """The leaf ops in file `name`: Triton's or PyTorch's. Both modules offer the same functions."""
+    return importlib.import_module(f"fundusfast.{'kernels' if kernel else 'reference'}.{name}")
