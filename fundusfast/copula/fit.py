@@ -1,0 +1,125 @@
+"""`fit_copula`: σ from the residuals, then Γ by penalised likelihood or as the paper does."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fundusfast.errors import InputError, require
+from fundusfast.ops.copula import check_predictions, copula_nll
+from fundusfast.reference.copula import probit_of_logit
+
+MIN_PATIENTS = 10
+DEFAULT_PENALTY = 2.0
+
+
+@dataclass(frozen=True)
+class CopulaFit:
+    """Float64 tensors on the predictions' device. gamma's order: the continuous columns, then the binary ones."""
+
+    sigma: Tensor
+    gamma: Tensor
+
+
+def fit_copula(
+    mean: Any,
+    logit: Any,
+    y_continuous: Any,
+    y_binary: Any,
+    method: Literal["likelihood", "paper"] = "likelihood",
+    penalty: float = DEFAULT_PENALTY,
+) -> CopulaFit:
+    """Fits the parameters of `ff.nn.CopulaLoss`. Give it held-out predictions: training residuals are too small.
+
+    Takes tensors or arrays, shaped as for the loss; NaN marks a label that was not measured.
+    "likelihood" minimises the summed loss − penalty · log det Γ, so its pull towards independence fades as
+    data grows. "paper" correlates residuals with predicted scores, and is not consistent.
+    """
+    require(method in ("likelihood", "paper"), f'method must be "likelihood" or "paper", not {method!r}')
+    require(penalty >= 0, f"penalty must not be negative, not {penalty}")
+    device = mean.device if isinstance(mean, Tensor) else torch.device("cpu")
+    # The fit needs autograd even if it is called from an evaluation loop.
+    with torch.inference_mode(False), torch.enable_grad():
+        data = [
+            torch.as_tensor(t).detach().to("cpu", torch.float64, copy=True)
+            for t in (mean, logit, y_continuous, y_binary)
+        ]
+        _check(*data)
+        residual = data[2] - data[0]
+        if method == "paper":
+            sigma, gamma = _as_in_paper(residual, data[1])
+        else:
+            sigma = residual.square().nanmean(0).sqrt()
+            gamma = _by_likelihood(data, sigma, penalty)
+    return CopulaFit(sigma.to(device), gamma.to(device))
+
+
+def _check(mean: Tensor, logit: Tensor, y_continuous: Tensor, y_binary: Tensor) -> None:
+    check_predictions(mean, logit, y_continuous, y_binary)
+    for name, predictions, labels in (("y_continuous", mean, y_continuous), ("y_binary", logit, y_binary)):
+        for column in range(labels.shape[1]):
+            seen = ~labels[:, column].isnan()
+            values, predicted, where = (
+                labels[seen, column],
+                predictions[seen, column],
+                f"column {column} of {name}",
+            )
+            require(
+                len(values) >= MIN_PATIENTS, f"{where} has {len(values)} labels; the fit needs {MIN_PATIENTS}"
+            )
+            require(
+                bool((values - predicted).isfinite().all()),
+                f"{where} has a label or prediction that is not finite",
+            )
+            if name == "y_continuous":
+                require(
+                    bool((values != predicted).any()),
+                    f"{where} is predicted exactly, so its sigma would be 0",
+                )
+            else:
+                require(
+                    bool(((values == 0) | (values == 1)).all()),
+                    f"{where} holds a label other than 0, 1 or NaN",
+                )
+                require(len(values.unique()) == 2, f"{where} has one class only")
+
+
+def _correlation(free: Tensor, size: int) -> tuple[Tensor, Tensor]:
+    """A positive definite correlation matrix from any size·(size − 1)/2 numbers, and its log determinant."""
+    factor = torch.eye(size, dtype=free.dtype).index_put(tuple(torch.tril_indices(size, size, -1)), free)
+    factor = factor / factor.norm(dim=1, keepdim=True)
+    return factor @ factor.T, 2 * factor.diagonal().log().sum()
+
+
+def _by_likelihood(data: list[Tensor], sigma: Tensor, penalty: float) -> Tensor:
+    mean, logit, y_continuous, y_binary = data
+    size = mean.shape[1] + logit.shape[1]
+    free = torch.zeros(size * (size - 1) // 2, dtype=torch.float64, requires_grad=True)
+    optimizer = torch.optim.LBFGS([free], max_iter=200, tolerance_change=1e-12, line_search_fn="strong_wolfe")
+
+    def objective() -> Tensor:
+        optimizer.zero_grad()
+        gamma, log_det = _correlation(free, size)
+        loss = copula_nll(mean, logit, y_continuous, y_binary, sigma, gamma) - penalty * log_det / len(mean)
+        loss.backward()
+        return loss.detach()
+
+    if size > 1:
+        optimizer.step(objective)
+    gamma = _correlation(free.detach(), size)[0]
+    return ((gamma + gamma.T) / 2).fill_diagonal_(1)
+
+
+def _as_in_paper(residual: Tensor, logit: Tensor) -> tuple[Tensor, Tensor]:
+    """Pearson correlations over the patients with every score, which keeps the matrix positive semi-definite."""
+    scores = torch.cat([residual, probit_of_logit(logit)], dim=1)
+    scores = scores[~scores.isnan().any(1)]
+    require(len(scores) >= MIN_PATIENTS, f"{len(scores)} patients are complete; the fit needs {MIN_PATIENTS}")
+    gamma = torch.atleast_2d(torch.corrcoef(scores.T))
+    if torch.linalg.cholesky_ex(gamma).info != 0 or not gamma.isfinite().all():
+        raise InputError(
+            'the paper\'s Γ is singular, as a score is constant or repeats another; use "likelihood"'
+        )
+    return torch.from_numpy(np.nanstd(residual.numpy(), axis=0, ddof=1)), gamma

@@ -1,0 +1,7 @@
+"""CdCL and OU-CoViT, and their weights."""
+
+from fundusfast.models.authors import from_cdcl_authors
+from fundusfast.models.cdcl import CdCL
+from fundusfast.models.oucovit import OUCoViT
+
+__all__ = ["CdCL", "OUCoViT", "from_cdcl_authors"]

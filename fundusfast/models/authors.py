@@ -1,0 +1,30 @@
+"""Checkpoints of the CdCL authors' implementation."""
+
+import re
+from collections.abc import Mapping
+
+from torch import Tensor
+
+_RENAMES = {
+    r"^module\.": "",
+    r"^mhsa\.blocks\.(\d+)\.mhsa\.norm\.": r"correction.blocks.\1.norm1.",
+    r"^mhsa\.blocks\.(\d+)\.mlp\.norm\.": r"correction.blocks.\1.norm2.",
+    r"^mhsa\.blocks\.(\d+)\.(?:mhsa|mlp)\.": r"correction.blocks.\1.",
+    r"^classifier_gap\.": "head.heads.0.",
+    r"^classifier_lap\.": "head.heads.1.",
+    r"^channel_att_fusion\.": "head.",
+}
+
+
+def from_cdcl_authors(state_dict: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Renames the head's keys to those of `ff.CdCL`. Other keys pass through, for `load_state_dict` to judge.
+
+    The fusion score's bias is dropped: the softmax cancels it. The authors' weights expect images as `x / 255`.
+    """
+    renamed = {}
+    for key, tensor in state_dict.items():
+        for pattern, replacement in _RENAMES.items():
+            key = re.sub(pattern, replacement, key)
+        renamed[key] = tensor
+    renamed.pop("head.fc2.bias", None)
+    return renamed

@@ -1,0 +1,87 @@
+"""CdCL: cross-domain collaborative learning for wide-field fundus images (Wei et al., 2023)."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fundusfast.errors import InputError, require
+from fundusfast.models.backbone import create_backbone
+from fundusfast.nn import AdaptiveFeatureFusion, ClassifierHead, LocalAveragePool, ScaleBiasCorrection
+from fundusfast.nn.recompute import Memory, check_memory, set_memory
+
+
+class CdCL(nn.Module):
+    """A CNN whose global average and scale-corrected local features are classified and fused.
+
+    `model(images)` gives logits (B, num_classes). `backbone` is a timm name, or a module with `num_features`
+    and a `forward_features()` that returns (B, C, H, W). `ratio` is the paper's r: 3 for wide-field images,
+    4 for ultra-wide-field ones. `scale_bias_correction=False` and `global_branch=False` are its ablations.
+    """
+
+    def __init__(
+        self,
+        backbone: str | nn.Module = "efficientnet_b3_pruned",
+        num_classes: int = 3,
+        ratio: float = 4,
+        pretrained: bool = True,
+        memory: Memory = "normal",
+        *,
+        scale_bias_correction: bool = True,
+        global_branch: bool = True,
+        num_heads: int = 8,
+        drop_rate: float = 0.2,
+        drop_path_rate: float = 0.2,
+    ) -> None:
+        super().__init__()
+        check_memory(memory)
+        require(num_classes >= 1, f"num_classes must be at least 1, not {num_classes}")
+        require(
+            scale_bias_correction or global_branch,
+            "CdCL needs the scale-bias correction or the global branch",
+        )
+        if isinstance(backbone, str):
+            backbone = _create(backbone, pretrained, drop_path_rate)
+        usable = hasattr(backbone, "forward_features") and hasattr(backbone, "num_features")
+        require(usable, "backbone must be a timm name, or a module with forward_features() and num_features")
+        self.backbone: Any = backbone
+        if memory == "low":
+            set_memory(backbone, memory)
+
+        self.dim = dim = self.backbone.num_features
+        self.global_branch = global_branch
+        self.pool = LocalAveragePool(ratio, return_mean=True)
+        self.correction = (
+            ScaleBiasCorrection(dim, num_heads=num_heads, drop=drop_rate) if scale_bias_correction else None
+        )
+        head = AdaptiveFeatureFusion if scale_bias_correction and global_branch else ClassifierHead
+        self.head = head(dim, num_classes, drop=drop_rate)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.forward_head(self.backbone.forward_features(images))
+
+    def forward_head(self, features: Tensor) -> Tensor:
+        """The backbone's map (B, C, H, W) -> logits."""
+        if features.dim() != 4 or features.shape[1] != self.dim:
+            raise InputError(
+                f"the backbone must give a (B, {self.dim}, H, W) map, not {tuple(features.shape)}"
+            )
+        if self.correction is None:
+            return self.head(features.mean((2, 3)))
+        tokens, mean = self.pool(features)
+        local = self.correction(tokens)
+        return self.head(mean, local) if self.global_branch else self.head(local)
+
+
+def _create(name: str, pretrained: bool, drop_path_rate: float) -> nn.Module:
+    try:
+        backbone = create_backbone(name, pretrained, drop_path_rate=drop_path_rate)
+    except InputError as error:
+        if "drop_path_rate" not in str(error):
+            raise
+        backbone = create_backbone(name, pretrained)  # DenseNet and other older CNNs have no drop-path
+    # Some timm CNNs keep layers after pooling, which CdCL never runs; DDP would wait for their gradients.
+    for part in ("head", "pre_logits"):
+        if isinstance(unused := getattr(backbone, part, None), nn.Module):
+            unused.requires_grad_(False)
+    return backbone.to(memory_format=torch.channels_last)  # type: ignore[call-overload]

@@ -1,0 +1,135 @@
+"""OU-CoViT: a frozen ViT with LoRA and per-eye adapters that scores both eyes."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any, Literal, get_args
+
+import torch
+import torch.nn.functional as F
+from timm.models.vision_transformer import VisionTransformer
+from torch import Tensor, nn
+
+from fundusfast.errors import InputError, require
+from fundusfast.models.backbone import create_backbone
+from fundusfast.nn import DualAdaptBlock, EyeAdapter
+from fundusfast.nn.recompute import Memory, check_memory, set_memory
+
+AdapterPosition = Literal["ffn", "before_ffn", "after_embedding", "before_fc"]
+
+
+class OUCoViT(nn.Module):
+    """`model(left, right)` gives `mean` and `logit`, each (patients, 2 × labels): left eye, then right.
+
+    `backbone` is a timm ViT or its name. A module is frozen and shared, not copied, and still runs on its own.
+    `adapter` is one of the paper's four positions, or None for LoRA alone. `image_size` is for a backbone given
+    by name. The head works on standardised labels; after `set_label_scale`, `mean` is in the labels' units.
+    """
+
+    label_mean: Tensor
+    label_std: Tensor
+
+    def __init__(
+        self,
+        backbone: str | nn.Module = "vit_base_patch16_224.augreg_in21k",
+        rank: int = 8,
+        targets: Sequence[str] = ("q", "v", "o"),
+        pretrained: bool = True,
+        memory: Memory = "normal",
+        *,
+        num_continuous: int = 1,
+        num_binary: int = 1,
+        alpha: float | None = None,
+        lora_dropout: float = 0.0,
+        adapter: AdapterPosition | None = "ffn",
+        adapter_width: int = 1,
+        adapter_scale: float = 0.1,
+        image_size: int | Sequence[int] | None = None,
+    ) -> None:
+        super().__init__()
+        check_memory(memory)
+        positions = get_args(AdapterPosition)
+        require(
+            adapter is None or adapter in positions,
+            f"adapter must be None or in {positions}, not {adapter!r}",
+        )
+        require(min(num_continuous, num_binary) >= 0 < num_continuous + num_binary, "OUCoViT needs a label")
+        if isinstance(backbone, str):
+            backbone = create_backbone(
+                backbone, pretrained, **({} if image_size is None else {"img_size": image_size})
+            )
+        else:
+            require(
+                image_size is None, "image_size applies to a backbone given by name; a module has its own"
+            )
+        if not isinstance(backbone, VisionTransformer):
+            raise InputError(f"backbone must be a timm VisionTransformer, not {type(backbone).__name__}")
+
+        vit: Any = backbone.requires_grad_(False)
+        options: dict[str, Any] = {"adapter_width": adapter_width, "adapter_scale": adapter_scale}
+        options["adapter"] = adapter if adapter in ("ffn", "before_ffn") else None
+        self.backbone = _without_blocks(vit)
+        self.blocks = nn.ModuleList(
+            DualAdaptBlock(block, rank, targets, alpha=alpha, dropout=lora_dropout, **options)
+            for block in vit.blocks
+        )
+        weight = vit.patch_embed.proj.weight
+        factory = {"device": weight.device, "dtype": torch.promote_types(weight.dtype, torch.float32)}
+        adapter_options = vit.num_features, adapter_width, 2, adapter_scale
+        self.embedding_adapter = (
+            EyeAdapter(*adapter_options, **factory) if adapter == "after_embedding" else None
+        )
+        self.head_adapter = EyeAdapter(*adapter_options, **factory) if adapter == "before_fc" else None
+        self.head = nn.Linear(vit.num_features, num_continuous + num_binary, **factory)
+        self.register_buffer("label_mean", torch.zeros(num_continuous, **factory))
+        self.register_buffer("label_std", torch.ones(num_continuous, **factory))
+        set_memory(self, memory)
+
+    def set_label_scale(self, mean: Sequence[float], std: Sequence[float]) -> None:
+        """The training set's mean and standard deviation of each continuous label."""
+        require(
+            len(mean) == len(std) == len(self.label_mean), "give a mean and a std for each continuous label"
+        )
+        require(all(s > 0 for s in std), f"std must be positive, not {std}")
+        self.label_mean.copy_(torch.as_tensor(mean))
+        self.label_std.copy_(torch.as_tensor(std))
+
+    def forward(self, left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
+        if left.shape != right.shape:
+            raise InputError(
+                f"left and right must have one shape, not {tuple(left.shape)} and {tuple(right.shape)}"
+            )
+        patients = left.shape[0]
+        eye = (torch.arange(2 * patients, device=left.device) >= patients).long()
+        outputs = self.forward_eyes(torch.cat([left, right]), eye)
+        mean, logit = (torch.cat([t[:patients], t[patients:]], dim=1) for t in outputs)
+        return mean, logit
+
+    def forward_eyes(self, images: Tensor, eye: Tensor) -> tuple[Tensor, Tensor]:
+        """`mean` and `logit` (images, labels) for images in any order; `eye` is 0 for left and 1 for right."""
+        feature = self.backbone.forward_head(self.forward_features(images, eye), pre_logits=True)
+        # The head stays out of half precision: at 26 mm, bfloat16 resolves only 0.125 mm.
+        dtype = torch.promote_types(self.head.weight.dtype, torch.float32)
+        with torch.autocast(images.device.type, enabled=False):
+            feature = feature.to(dtype)
+            if self.head_adapter is not None:
+                feature = self.head_adapter(feature[:, None], eye)[:, 0]
+            out = F.linear(feature, self.head.weight.to(dtype), self.head.bias.to(dtype))
+        continuous = self.label_mean.shape[0]
+        return out[:, :continuous] * self.label_std + self.label_mean, out[:, continuous:]
+
+    def forward_features(self, images: Tensor, eye: Tensor) -> Tensor:
+        """Tokens after the final norm, as timm's `forward_features` gives them."""
+        vit = self.backbone
+        x = vit.norm_pre(vit.patch_drop(vit._pos_embed(vit.patch_embed(images))))
+        if self.embedding_adapter is not None:
+            x = self.embedding_adapter(x, eye)
+        for block in self.blocks:
+            x = block(x, eye)
+        return vit.norm(x)
+
+
+def _without_blocks(vit: Any) -> Any:
+    """The ViT's stem, final norm and pooling, sharing its layers and leaving it whole."""
+    shell = copy.copy(vit)
+    shell._modules = {**vit._modules, "blocks": nn.Sequential(), "head": nn.Identity()}
+    return shell
