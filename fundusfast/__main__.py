@@ -1,0 +1,3 @@
+from fundusfast.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""The commands: parse, call, print. Torch is imported inside each, so that `--help` is quick."""

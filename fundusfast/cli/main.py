@@ -1,0 +1,30 @@
+"""The `fundusfast` command."""
+
+import logging
+import sys
+
+from typer import Typer
+
+from fundusfast.cli import train, use
+from fundusfast.errors import FundusfastError
+
+app = Typer(
+    help="Train and use CdCL and OU-CoViT on retinal images.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,  # its tracebacks would print local variables, which hold patients' data
+)
+app.add_typer(train.app, name="train")
+for command in (use.evaluate, use.predict):
+    app.command()(command)
+
+
+def main() -> None:
+    logger = logging.getLogger("fundusfast")
+    logger.handlers = [logging.StreamHandler()]
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    try:
+        app(prog_name="fundusfast")
+    except (FundusfastError, OSError) as error:
+        sys.exit(f"Error: {error}")

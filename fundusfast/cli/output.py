@@ -1,0 +1,38 @@
+"""What the commands print. Users' text is never read as markup."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+
+def say(text: str) -> None:
+    Console(markup=False, highlight=False, emoji=False, soft_wrap=True).print(text)
+
+
+def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    table = Table(title=title, title_justify="left", box=box.SIMPLE_HEAD)
+    for name in header:
+        table.add_column(name, overflow="fold")
+    for row in rows:
+        table.add_row(*row)
+    console = Console(markup=False, highlight=False, emoji=False)
+    if not console.is_terminal:
+        console.width = 160  # a log has no right edge
+    console.print(table)
+
+
+def print_metrics(title: str, metrics: Mapping[str, Mapping[str, Any]]) -> None:
+    keys = [
+        key for key in ("mae", "mse", "auc", "ap", "ce") if any(key in label for label in metrics.values())
+    ]
+
+    def cell(label: Mapping[str, Any], key: str) -> str:
+        return "" if key not in label else "undefined" if label[key] is None else f"{label[key]:.4f}"
+
+    rows = [
+        [name, str(label["images"]), *(cell(label, key) for key in keys)] for name, label in metrics.items()
+    ]
+    print_table(title, ["label", "images", *(key.upper() for key in keys)], rows)

@@ -1,0 +1,55 @@
+"""`fundusfast evaluate` and `fundusfast predict`."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Literal
+
+from typer import Argument, Option
+
+from fundusfast.cli.options import Device, Loader, Manifest, Run
+from fundusfast.cli.output import print_metrics, say
+
+BatchSize = Annotated[int, Option(help="Images at a time.")]
+
+
+def evaluate(
+    run: Run,
+    manifest: Manifest,
+    split: Annotated[
+        Literal["held-out", "train", "val", "test", "all"],
+        Option(
+            help="held-out: the test split, or all rows if there are no splits, less patients that the run saw."
+        ),
+    ] = "held-out",
+    as_json: Annotated[bool, Option("--json", help="Print JSON instead of a table.")] = False,
+    batch_size: BatchSize = 16,
+    loader: Loader = "auto",
+    device: Device = "auto",
+) -> None:
+    """Score a trained model against a manifest's labels."""
+    from fundusfast.deploy import saved
+
+    metrics = saved.evaluate(run, manifest, split, batch_size, device, loader)
+    if as_json:
+        say(json.dumps(metrics, indent=2))
+    else:
+        print_metrics(f"{split} images", metrics)
+
+
+def predict(
+    run: Run,
+    inputs: Annotated[
+        list[Path], Argument(help="A manifest, or image files and folders.", show_default=False)
+    ],
+    out: Annotated[Path, Option(help="The CSV to create.")] = Path("predictions.csv"),
+    eye: Annotated[
+        str | None, Option(help="left or right: the eye of every image file, for OU-CoViT.")
+    ] = None,
+    batch_size: BatchSize = 16,
+    loader: Loader = "auto",
+    device: Device = "auto",
+) -> None:
+    """Write a trained model's predictions, a row per image."""
+    from fundusfast.deploy import saved
+
+    say(f"Wrote {saved.predict(run, inputs, out, eye, batch_size, device, loader)} rows to {out}")

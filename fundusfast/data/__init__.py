@@ -1,0 +1,1 @@
+"""Manifests, images, augmentation, and the DALI and PyTorch loaders."""

@@ -1,0 +1,98 @@
+"""`evaluate` and `predict` from a run folder."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from fundusfast.data.images import SUFFIXES, check_images
+from fundusfast.data.loader import Loader
+from fundusfast.data.manifest import Manifest, manifest_of_images, read_manifest
+from fundusfast.diagnostics.machine import choose_device
+from fundusfast.errors import require
+from fundusfast.evaluation import predictions
+from fundusfast.evaluation.metrics import Metrics, score
+from fundusfast.training import run_folder
+from fundusfast.training.config import RunConfig, read_config
+
+logger = logging.getLogger("fundusfast")
+
+
+def evaluate(
+    run: Path,
+    manifest: Path,
+    split: str = "held-out",
+    batch_size: int = 16,
+    device: str = "auto",
+    loader: str = "auto",
+) -> Metrics:
+    """Metrics on a split of the manifest, or on "all" of it.
+
+    "held-out" is the test split, or every row if there are no splits, less the patients with an image that the
+    run trained or validated on.
+    """
+    config = read_config(run)
+    images = read_manifest(manifest, config.continuous, config.binary, _needs(config))
+    if split != "all" and (split != "held-out" or images.has("split")):
+        name = "test" if split == "held-out" else split
+        images = images.split(name)
+        require(
+            len(images) > 0, f"{manifest} has no images in a {name} split; `--split all` scores every row"
+        )
+    images = check_images(images)
+    if split == "held-out":
+        seen = images.of_patients_with(run_folder.digests_seen(run))
+        require(
+            not seen.all(), f"{run} has seen every patient in {manifest}; `--split all` scores them anyway"
+        )
+        if seen.any():
+            logger.info("Left out %d images of patients that the run trained or validated on", seen.sum())
+        images = images.where(~seen)
+    return score(images, _outputs(run, images, batch_size, device, loader), len(config.continuous))
+
+
+def predict(
+    run: Path,
+    inputs: Sequence[Path],
+    out: Path,
+    eye: str | None = None,
+    batch_size: int = 16,
+    device: str = "auto",
+    loader: str = "auto",
+) -> int:
+    """Writes a row for each image of a manifest, or of files and folders, and returns their number."""
+    config = read_config(run)
+    require(not out.exists(), f"{out} already exists; choose another file")
+    require(out.parent.is_dir(), f"the folder of {out} does not exist")
+    if len(inputs) == 1 and inputs[0].suffix.lower() not in SUFFIXES and not inputs[0].is_dir():
+        require(eye is None, "`--eye` is for image files; a manifest gives the eye in its own column")
+        images = read_manifest(inputs[0], needs=_needs(config))
+    else:
+        require(
+            bool(eye) or not _needs(config), "OU-CoViT needs each image's eye: give `--eye`, or a manifest"
+        )
+        images = manifest_of_images([file for path in inputs for file in _image_files(path)], eye)
+    outputs = _outputs(run, check_images(images), batch_size, device, loader)
+    predictions.write_predictions(out, images, outputs, config.labels, len(config.continuous))
+    return len(images)
+
+
+def _needs(config: RunConfig) -> tuple[str, ...]:
+    return ("eye",) if config.method == "oucovit" else ()
+
+
+def _image_files(path: Path) -> list[Path]:
+    if not path.is_dir():
+        return [path]
+    # macOS leaves a hidden "._" companion beside each file that it copies to another file system.
+    files = sorted(f for f in path.rglob("*") if f.suffix.lower() in SUFFIXES and not f.name.startswith("."))
+    require(bool(files), f"{path} holds no image that ends in {', '.join(SUFFIXES)}")
+    return files
+
+
+def _outputs(run: Path, images: Manifest, batch_size: int, device: str, loader: str) -> np.ndarray:
+    require(batch_size >= 1, f"batch_size must be at least 1, not {batch_size}")
+    where = choose_device(device)
+    model = run_folder.load(run, where)
+    return predictions.predict(model, images, Loader(model.config.preprocessing, where, loader), batch_size)

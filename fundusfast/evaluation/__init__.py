@@ -1,0 +1,1 @@
+"""Predictions over a manifest, and their metrics."""

@@ -1,0 +1,49 @@
+"""A model's outputs for each image of a manifest."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+from scipy.special import expit
+from torch import nn
+
+from fundusfast.data.augmentation import Views
+from fundusfast.data.loader import Loader
+from fundusfast.data.manifest import Manifest
+from fundusfast.data.table import write_table
+from fundusfast.errors import TrainingError
+from fundusfast.models import OUCoViT
+from fundusfast.progress import track
+
+
+@torch.no_grad()
+def predict(
+    model: nn.Module, manifest: Manifest, loader: Loader, batch_size: int, dtype: torch.dtype = torch.float32
+) -> np.ndarray:
+    """(images, labels): the continuous labels' predictions, then the binary labels' logits."""
+    model.eval()
+    paths, eyes = manifest.paths, torch.from_numpy(manifest.eyes).to(loader.device)
+    batches = [[Views(paths[start : start + batch_size])] for start in range(0, len(paths), batch_size)]
+    pieces = []
+    loaded = track(loader(batches), "Predicting", len(batches))
+    for (images,), eye in zip(loaded, eyes.split(batch_size), strict=True):
+        with torch.autocast(loader.device.type, dtype, enabled=dtype != torch.float32):
+            out = (
+                torch.cat(model.forward_eyes(images, eye), 1) if isinstance(model, OUCoViT) else model(images)
+            )
+        pieces.append(out.float())
+    outputs = torch.cat(pieces).cpu().double().numpy()
+    if not np.isfinite(outputs).all():
+        image = manifest.rows["image"].iloc[np.isfinite(outputs).all(1).argmin()]
+        raise TrainingError(f"the model's output for {image} is not finite; train with a lower learning rate")
+    return outputs
+
+
+def write_predictions(
+    path: Path, manifest: Manifest, outputs: np.ndarray, labels: list[str], continuous: int
+) -> None:
+    """A row per image: continuous labels in their own units, binary labels as probabilities."""
+    columns = {name: manifest.rows[name].to_numpy() for name in ("image", "patient", "eye")}
+    for i, name in enumerate(labels):
+        columns[name] = outputs[:, i] if i < continuous else expit(outputs[:, i])
+    write_table(path, columns)

@@ -1,0 +1,1 @@
+"""One training loop, the methods that feed it, and the run folder."""

@@ -1,0 +1,51 @@
+"""`config.json`: all that is needed, beside the weights, to use a trained model."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from fundusfast.data.preprocessing import Preprocessing
+from fundusfast.errors import InputError, require
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class RunConfig:
+    method: str  # "cdcl" or "oucovit"
+    backbone: str
+    model: dict[str, Any]  # the model's other arguments
+    preprocessing: Preprocessing
+    continuous: list[str]
+    binary: list[str]
+    label_scale: dict[str, dict[str, float]] = field(default_factory=dict)  # label -> its mean and std
+    sigma: list[float] | None = None  # in the labels' units: the left eye's, then the right's
+    gamma: list[list[float]] | None = None
+    settings: dict[str, Any] = field(default_factory=dict)  # a record of the run; nothing reads it
+
+    @property
+    def labels(self) -> list[str]:
+        return [*self.continuous, *self.binary]
+
+    def as_json(self) -> dict[str, Any]:
+        return {"format_version": FORMAT_VERSION, **asdict(self)}
+
+
+def read_config(run: Path) -> RunConfig:
+    path = run / "config.json"
+    require(path.is_file(), f"{run} is not a run folder: it has no config.json")
+    try:
+        fields = json.loads(path.read_text(encoding="utf-8-sig"))
+        version = fields.pop("format_version")
+        if version == FORMAT_VERSION:
+            stored = fields.pop("preprocessing")
+            preprocessing = Preprocessing(
+                stored["height"], stored["width"], tuple(stored["mean"]), tuple(stored["std"])
+            )
+            return RunConfig(**fields, preprocessing=preprocessing)
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise InputError(f"{path} is damaged: {error!r}") from None
+    raise InputError(
+        f"{path} has format version {version}, and this release reads {FORMAT_VERSION}; upgrade fundusfast"
+    )

@@ -1,0 +1,98 @@
+"""What a run can be asked to do. The defaults are the papers'."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from fundusfast.errors import require
+
+LoaderName = Literal["auto", "dali", "torch"]
+Precision = Literal["auto", "fp32", "bf16", "fp16"]
+MAX_IMAGE_SIDE = 8192
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    manifest: Path
+    out: Path
+    backbone: str
+    epochs: int
+    batch_size: int
+    lr: float
+    image_size: tuple[int, int] | None = None  # height, width; None is the backbone's own
+    pretrained: bool = True
+    augment: bool = True
+    seed: int = 0
+    split_seed: int = 0  # apart from `seed`, so that runs with several seeds share their test patients
+    memory: Literal["normal", "low"] = "normal"
+    loader: LoaderName = "auto"
+    precision: Precision = "auto"
+    backend: Literal["auto", "reference", "kernels"] = "auto"
+    device: str = "auto"
+
+    def __post_init__(self) -> None:
+        self._at_least(epochs=1, batch_size=1, seed=0, split_seed=0)
+        require(self.seed < 2**63, f"seed must be below 2^63, not {self.seed}")
+        require(0 < self.lr < math.inf, f"lr must be above 0, not {self.lr}")
+        fits = all(16 <= side <= MAX_IMAGE_SIDE for side in self.image_size or ())
+        require(
+            fits, f"image_size must be between 16 and {MAX_IMAGE_SIDE} pixels a side, not {self.image_size}"
+        )
+
+    def _at_least(self, **bounds: int) -> None:
+        for name, bound in bounds.items():
+            require(
+                getattr(self, name) >= bound, f"{name} must be at least {bound}, not {getattr(self, name)}"
+            )
+
+
+@dataclass(frozen=True, kw_only=True)
+class CdCLSettings(Settings):
+    labels: tuple[str, ...]
+    source: Path | None = None
+    backbone: str = "efficientnet_b3_pruned"
+    image_size: tuple[int, int] | None = (512, 650)
+    epochs: int = 50  # the paper gives no limit, only its patience
+    batch_size: int = 4  # target images; as many mixups join them
+    lr: float = 1e-3
+    patience: int = 10
+    ratio: float = 4
+    mixup: float = 0.7
+    scale_bias_correction: bool = True
+    global_branch: bool = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._at_least(patience=1, ratio=1)
+        require(bool(self.labels), "labels must name at least one column")
+        require(0 < self.mixup < 1, f"mixup must be between 0 and 1, not {self.mixup}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class OUCoViTSettings(Settings):
+    continuous: tuple[str, ...] = ()
+    binary: tuple[str, ...] = ()
+    backbone: str = "vit_base_patch16_224.augreg_in21k"
+    warmup_epochs: int = 20
+    epochs: int = 15
+    batch_size: int = 32  # patients
+    lr: float = 1e-4
+    final_lr: float | None = None  # of the last stage; None is `lr`
+    lr_drop: int = 10  # epochs into each stage after which its rate is a tenth
+    rank: int = 8
+    alpha: float | None = None
+    targets: tuple[str, ...] = ("q", "v", "o")
+    lora_dropout: float = 0.0
+    adapter: Literal["ffn", "before_ffn", "after_embedding", "before_fc", "none"] = "ffn"
+    adapter_width: int = 1
+    copula: Literal["likelihood", "paper", "none"] = "likelihood"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._at_least(warmup_epochs=1, lr_drop=1, rank=1, adapter_width=1)
+        require(bool(self.continuous or self.binary), "name at least one continuous or binary label")
+        require(
+            self.final_lr is None or 0 < self.final_lr < math.inf,
+            f"final_lr must be above 0, not {self.final_lr}",
+        )
