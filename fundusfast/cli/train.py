@@ -13,6 +13,8 @@ from fundusfast.training.settings import CdCLSettings, OUCoViTSettings, Settings
 
 app = Typer(help="Train a model, and write a run folder.", no_args_is_help=True)
 
+CDCL_SIZE = "x".join(map(str, CdCLSettings.image_size or ()))
+
 Out = Annotated[Path, Option(help="The run folder to create.", show_default=False)]
 Backbone = Annotated[str, Option(help="A timm model name.")]
 ImageSize = Annotated[str | None, Option(help="Pixels: a side, or HEIGHTxWIDTH.")]
@@ -25,8 +27,7 @@ Memory = Annotated[
     Literal["normal", "low"], Option(help="low: recompute each block in backward.", rich_help_panel="Machine")
 ]
 Backend = Annotated[
-    Literal["auto", "reference", "kernels"],
-    Option(help="reference: plain PyTorch.", rich_help_panel="Machine"),
+    Literal["auto", "reference", "kernels"], Option(help="reference: plain PyTorch.", rich_help_panel="Machine")
 ]
 
 
@@ -37,26 +38,18 @@ def _method(help: str) -> Any:
 @app.command()
 def cdcl(
     manifest: Manifest,
-    labels: Annotated[
-        list[str], Option(help="Binary label columns, separated by commas.", show_default=False)
-    ],
+    labels: Annotated[list[str], Option(help="Binary label columns, separated by commas.", show_default=False)],
     out: Out,
     source: Annotated[Path | None, Option(help="Manifest of ordinary fundus photos to mix in.")] = None,
     backbone: Backbone = CdCLSettings.backbone,
-    image_size: ImageSize = "x".join(map(str, CdCLSettings.image_size or ())),
-    epochs: Annotated[
-        int, Option(help="At most this many passes over the target images.")
-    ] = CdCLSettings.epochs,
+    image_size: ImageSize = CDCL_SIZE,
+    epochs: Annotated[int, Option(help="At most this many passes over the target images.")] = CdCLSettings.epochs,
     batch_size: Annotated[
         int, Option(help="Target images a step; as many mixups join them.")
     ] = CdCLSettings.batch_size,
     lr: Rate = CdCLSettings.lr,
-    patience: Annotated[
-        int, Option(help="Stop after this many epochs with no better mAP.")
-    ] = CdCLSettings.patience,
-    ratio: Annotated[
-        float, _method("Pooling ratio r: 3 for wide-field, 4 for ultra-wide.")
-    ] = CdCLSettings.ratio,
+    patience: Annotated[int, Option(help="Stop after this many epochs with no better mAP.")] = CdCLSettings.patience,
+    ratio: Annotated[float, _method("Pooling ratio r: 3 for wide-field, 4 for ultra-wide.")] = CdCLSettings.ratio,
     mixup: Annotated[float, _method("The target image's share of a mixup.")] = CdCLSettings.mixup,
     scale_bias_correction: Annotated[bool, _method("Classify the corrected local features.")] = True,
     global_branch: Annotated[bool, _method("Classify the global average.")] = True,
@@ -78,33 +71,22 @@ def cdcl(
 def oucovit(
     manifest: Manifest,
     out: Out,
-    continuous: Annotated[
-        list[str] | None, Option(help="Continuous label columns, separated by commas.")
-    ] = None,
+    continuous: Annotated[list[str] | None, Option(help="Continuous label columns, separated by commas.")] = None,
     binary: Annotated[list[str] | None, Option(help="Binary label columns, separated by commas.")] = None,
     backbone: Backbone = OUCoViTSettings.backbone,
     image_size: ImageSize = None,
     warmup_epochs: Annotated[int, Option(help="Epochs under MSE + BCE.")] = OUCoViTSettings.warmup_epochs,
-    epochs: Annotated[
-        int, Option(help="Epochs under the copula loss, after the warm-up.")
-    ] = OUCoViTSettings.epochs,
+    epochs: Annotated[int, Option(help="Epochs under the copula loss, after the warm-up.")] = OUCoViTSettings.epochs,
     batch_size: Annotated[int, Option(help="Patients a step.")] = OUCoViTSettings.batch_size,
     lr: Rate = OUCoViTSettings.lr,
-    final_lr: Annotated[
-        float | None, Option(help="Learning rate after the warm-up.", show_default="--lr")
-    ] = None,
-    lr_drop: Annotated[
-        int, Option(help="Each stage's rate is a tenth after this epoch.")
-    ] = OUCoViTSettings.lr_drop,
+    final_lr: Annotated[float | None, Option(help="Learning rate after the warm-up.", show_default="--lr")] = None,
+    lr_drop: Annotated[int, Option(help="Each stage's rate is a tenth after this epoch.")] = OUCoViTSettings.lr_drop,
     rank: Annotated[int, _method("LoRA's rank.")] = OUCoViTSettings.rank,
     alpha: Annotated[float | None, _method("LoRA's scale is alpha / rank; 1 if not given.")] = None,
-    targets: Annotated[str, _method("Where LoRA goes: any of q, k, v, o.")] = ",".join(
-        OUCoViTSettings.targets
-    ),
+    targets: Annotated[str, _method("Where LoRA goes: any of q, k, v, o.")] = ",".join(OUCoViTSettings.targets),
     lora_dropout: Annotated[float, _method("Dropout on LoRA's input.")] = OUCoViTSettings.lora_dropout,
     adapter: Annotated[
-        Literal["ffn", "before_ffn", "after_embedding", "before_fc", "none"],
-        _method("Where the eye adapters go."),
+        Literal["ffn", "before_ffn", "after_embedding", "before_fc", "none"], _method("Where the eye adapters go.")
     ] = OUCoViTSettings.adapter,
     adapter_width: Annotated[int, _method("Units in each adapter.")] = OUCoViTSettings.adapter_width,
     copula: Annotated[
@@ -125,12 +107,10 @@ def oucovit(
 
 
 def _train(kind: type[CdCLSettings | OUCoViTSettings], options: dict[str, Any]) -> None:
-    lists = {
-        name: _names(options[name])
-        for name in ("labels", "continuous", "binary", "targets")
-        if name in options
-    }
-    settings = kind(**{**options, **lists, "image_size": _size(options["image_size"])})
+    lists = {name: _names(options[name]) for name in ("labels", "continuous", "binary", "targets") if name in options}
+    options = {**options, "image_size": _size(options["image_size"])}
+    options.update(lists)
+    settings = kind(**options)
     from fundusfast.training.run import train
 
     metrics = train(settings)

@@ -17,9 +17,7 @@ def evaluate(
     manifest: Manifest,
     split: Annotated[
         Literal["held-out", "train", "val", "test", "all"],
-        Option(
-            help="held-out: the test split, or all rows if there are no splits, less patients that the run saw."
-        ),
+        Option(help="held-out: the test split, or all rows if there are no splits, less patients that the run saw."),
     ] = "held-out",
     as_json: Annotated[bool, Option("--json", help="Print JSON instead of a table.")] = False,
     batch_size: BatchSize = 16,
@@ -38,13 +36,9 @@ def evaluate(
 
 def predict(
     run: Run,
-    inputs: Annotated[
-        list[Path], Argument(help="A manifest, or image files and folders.", show_default=False)
-    ],
+    inputs: Annotated[list[Path], Argument(help="A manifest, or image files and folders.", show_default=False)],
     out: Annotated[Path, Option(help="The CSV to create.")] = Path("predictions.csv"),
-    eye: Annotated[
-        str | None, Option(help="left or right: the eye of every image file, for OU-CoViT.")
-    ] = None,
+    eye: Annotated[str | None, Option(help="left or right: the eye of every image file, for OU-CoViT.")] = None,
     batch_size: BatchSize = 16,
     loader: Loader = "auto",
     device: Device = "auto",

@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fundusfast.errors import InputError, require
@@ -12,7 +13,8 @@ from fundusfast.ops.copula import check_predictions, copula_nll
 from fundusfast.reference.copula import probit_of_logit
 
 MIN_PATIENTS = 10
-DEFAULT_PENALTY = 2.0
+MIN_EIGENVALUE = 1e-4
+DEFAULT_PENALTY = 2.0  # chosen by benchmarks/copula_penalty.py
 
 
 @dataclass(frozen=True)
@@ -61,36 +63,24 @@ def _check(mean: Tensor, logit: Tensor, y_continuous: Tensor, y_binary: Tensor) 
     for name, predictions, labels in (("y_continuous", mean, y_continuous), ("y_binary", logit, y_binary)):
         for column in range(labels.shape[1]):
             seen = ~labels[:, column].isnan()
-            values, predicted, where = (
-                labels[seen, column],
-                predictions[seen, column],
-                f"column {column} of {name}",
-            )
+            values, predicted, where = (labels[seen, column], predictions[seen, column], f"column {column} of {name}")
+            require(len(values) >= MIN_PATIENTS, f"{where} has {len(values)} labels; the fit needs {MIN_PATIENTS}")
             require(
-                len(values) >= MIN_PATIENTS, f"{where} has {len(values)} labels; the fit needs {MIN_PATIENTS}"
-            )
-            require(
-                bool((values - predicted).isfinite().all()),
-                f"{where} has a label or prediction that is not finite",
+                bool((values - predicted).isfinite().all()), f"{where} has a label or prediction that is not finite"
             )
             if name == "y_continuous":
-                require(
-                    bool((values != predicted).any()),
-                    f"{where} is predicted exactly, so its sigma would be 0",
-                )
+                require(bool((values != predicted).any()), f"{where} is predicted exactly, so its sigma would be 0")
             else:
-                require(
-                    bool(((values == 0) | (values == 1)).all()),
-                    f"{where} holds a label other than 0, 1 or NaN",
-                )
+                require(bool(((values == 0) | (values == 1)).all()), f"{where} holds a label other than 0, 1 or NaN")
                 require(len(values.unique()) == 2, f"{where} has one class only")
 
 
-def _correlation(free: Tensor, size: int) -> tuple[Tensor, Tensor]:
-    """A positive definite correlation matrix from any size·(size − 1)/2 numbers, and its log determinant."""
-    factor = torch.eye(size, dtype=free.dtype).index_put(tuple(torch.tril_indices(size, size, -1)), free)
-    factor = factor / factor.norm(dim=1, keepdim=True)
-    return factor @ factor.T, 2 * factor.diagonal().log().sum()
+def _correlation(free: Tensor, size: int) -> Tensor:
+    """A positive definite correlation matrix from any size·(size − 1)/2 numbers."""
+    identity = torch.eye(size, dtype=free.dtype)
+    factor = F.normalize(identity.index_put(tuple(torch.tril_indices(size, size, -1)), free))
+    # If two columns' residuals are the same, the likelihood grows without limit towards a singular matrix.
+    return torch.lerp(factor @ factor.T, identity, MIN_EIGENVALUE)
 
 
 def _by_likelihood(data: list[Tensor], sigma: Tensor, penalty: float) -> Tensor:
@@ -101,14 +91,14 @@ def _by_likelihood(data: list[Tensor], sigma: Tensor, penalty: float) -> Tensor:
 
     def objective() -> Tensor:
         optimizer.zero_grad()
-        gamma, log_det = _correlation(free, size)
-        loss = copula_nll(mean, logit, y_continuous, y_binary, sigma, gamma) - penalty * log_det / len(mean)
+        gamma = _correlation(free, size)
+        loss = copula_nll(mean, logit, y_continuous, y_binary, sigma, gamma) - penalty * gamma.logdet() / len(mean)
         loss.backward()
         return loss.detach()
 
     if size > 1:
         optimizer.step(objective)
-    gamma = _correlation(free.detach(), size)[0]
+    gamma = _correlation(free.detach(), size)
     return ((gamma + gamma.T) / 2).fill_diagonal_(1)
 
 
@@ -119,7 +109,5 @@ def _as_in_paper(residual: Tensor, logit: Tensor) -> tuple[Tensor, Tensor]:
     require(len(scores) >= MIN_PATIENTS, f"{len(scores)} patients are complete; the fit needs {MIN_PATIENTS}")
     gamma = torch.atleast_2d(torch.corrcoef(scores.T))
     if torch.linalg.cholesky_ex(gamma).info != 0 or not gamma.isfinite().all():
-        raise InputError(
-            'the paper\'s Γ is singular, as a score is constant or repeats another; use "likelihood"'
-        )
+        raise InputError('the paper\'s Γ is singular, as a score is constant or repeats another; use "likelihood"')
     return torch.from_numpy(np.nanstd(residual.numpy(), axis=0, ddof=1)), gamma

@@ -30,19 +30,17 @@ class Augmentation:
     crop: float = 0.0  # the largest share of each side that is cut off
     jitter: float = 0.0  # brightness, contrast and saturation are within 1 ± jitter
 
-    def views(
-        self, paths: Sequence[str], samples: np.ndarray, key: Sequence[int], canvas: Preprocessing
-    ) -> Views:
+    def views(self, paths: Sequence[str], samples: np.ndarray, key: Sequence[int], canvas: Preprocessing) -> Views:
         """Views of `paths[samples]`. A draw depends on `key` and the sample alone, not on its batch."""
         chosen = [paths[sample] for sample in samples]
         if self == Augmentation():
             return Views(chosen)
         draws = [np.random.default_rng([*key, sample]).uniform(-1, 1, 8) for sample in samples]
-        warp = np.stack([self._warp(*draw[:5], np.array([canvas.width, canvas.height])) for draw in draws])
+        warp = np.stack([self._warp(np.array([canvas.width, canvas.height]), *draw[:5]) for draw in draws])
         colour = np.stack([_colour(*(1 + self.jitter * draw[5:])) for draw in draws])
         return Views(chosen, warp.astype(np.float32), colour.astype(np.float32))
 
-    def _warp(self, turn: float, side: float, cut: float, x: float, y: float, size: np.ndarray) -> np.ndarray:
+    def _warp(self, size: np.ndarray, turn: float, side: float, cut: float, x: float, y: float) -> np.ndarray:
         angle, cut = np.radians(self.rotation * turn), self.crop * abs(cut)
         linear = (1 - cut) * np.array([[np.cos(angle), -np.sin(angle)], [np.sin(angle), np.cos(angle)]])
         if self.flip and side < 0:

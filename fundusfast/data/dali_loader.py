@@ -18,10 +18,7 @@ _INPUTS_PER_STREAM = 5
 
 
 def load(
-    batches: Sequence[Sequence[Views]],
-    preprocessing: Preprocessing,
-    device: torch.device,
-    mixup: float | None,
+    batches: Sequence[Sequence[Views]], preprocessing: Preprocessing, device: torch.device, mixup: float | None
 ) -> Iterator[list[Tensor]]:
     on_gpu = device.type == "cuda"
     gpu = (torch.cuda.current_device() if device.index is None else device.index) if on_gpu else None
@@ -35,11 +32,7 @@ def load(
 
 
 def build_pipeline(
-    batches: Sequence[Sequence[Views]],
-    preprocessing: Preprocessing,
-    mixup: float | None,
-    on_gpu: bool,
-    gpu: int | None,
+    batches: Sequence[Sequence[Views]], preprocessing: Preprocessing, mixup: float | None, on_gpu: bool, gpu: int | None
 ) -> Pipeline:
     """The graph has a branch for each stream of a batch, and an (n, H, W, 3) output for each."""
     streams = len(batches[0])
@@ -49,15 +42,13 @@ def build_pipeline(
     with pipeline:
         inputs = fn.external_source(feeds, num_outputs=streams * _INPUTS_PER_STREAM)
         images = [
-            _branch(*inputs[start : start + _INPUTS_PER_STREAM], preprocessing=preprocessing, on_gpu=on_gpu)
+            _branch(inputs[start : start + _INPUTS_PER_STREAM], preprocessing, on_gpu)
             for start in range(0, len(inputs), _INPUTS_PER_STREAM)
         ]
         if mixup is not None:
             images[1] = mixup * images[0] + (1 - mixup) * images[1]
         mean, std = ([255 * v for v in values] for values in (preprocessing.mean, preprocessing.std))
-        pipeline.set_outputs(
-            *(fn.crop_mirror_normalize(x, mean=mean, std=std, output_layout="HWC") for x in images)
-        )
+        pipeline.set_outputs(*(fn.crop_mirror_normalize(x, mean=mean, std=std, output_layout="HWC") for x in images))
     return pipeline
 
 
@@ -65,27 +56,18 @@ def _inputs(views: Views, preprocessing: Preprocessing) -> list[Any]:
     """A stream's inputs to `_branch`. The canvas is never made: its offset goes into the warp."""
     files = [Path(path).read_bytes() for path in views.paths]
     places = np.array([preprocessing.placement(*upright_size(file)) for file in files], np.float32)
-    warp = (
-        np.tile(np.eye(2, 3, dtype=np.float32), (len(files), 1, 1))
-        if views.warp is None
-        else views.warp.copy()
-    )
-    colour = (
-        np.tile(np.eye(3, 4, dtype=np.float32), (len(files), 1, 1)) if views.colour is None else views.colour
-    )
+    warp = np.tile(np.eye(2, 3, dtype=np.float32), (len(files), 1, 1)) if views.warp is None else views.warp.copy()
+    colour = np.tile(np.eye(3, 4, dtype=np.float32), (len(files), 1, 1)) if views.colour is None else views.colour
     warp[:, :, 2] -= places[:, [1, 0]]
     arrays = places[:, 2:], warp, colour[:, :, :3], colour[:, None, None, :, 3]
     return [[np.frombuffer(file, np.uint8) for file in files], *(np.ascontiguousarray(a) for a in arrays)]
 
 
-def _branch(
-    encoded: Any, size: Any, warp: Any, colour: Any, lift: Any, preprocessing: Preprocessing, on_gpu: bool
-) -> Any:
+def _branch(inputs: Sequence[Any], preprocessing: Preprocessing, on_gpu: bool) -> Any:
+    encoded, size, warp, colour, lift = inputs
     images = fn.decoders.image(encoded, device="mixed" if on_gpu else "cpu", output_type=types.RGB)
     images = fn.resize(images, size=size, interp_type=types.INTERP_LINEAR, antialias=True)
     canvas = [preprocessing.height, preprocessing.width]
     images = fn.warp_affine(images, matrix=warp, size=canvas, fill_value=0, dtype=types.FLOAT)
-    images = fn.coord_transform(images, M=colour) + (lift.gpu() if on_gpu else lift) * fn.reductions.mean(
-        images
-    )
+    images = fn.coord_transform(images, M=colour) + (lift.gpu() if on_gpu else lift) * fn.reductions.mean(images)
     return math.clamp(images, 0, 255)

@@ -22,17 +22,12 @@ def read_image(path: str, preprocessing: Preprocessing) -> np.ndarray:
     with Image.open(path, formats=FORMATS) as file:
         ImageOps.exif_transpose(file, in_place=True)
         # Pillow's own conversion clips 16-bit grey to white.
-        image = (
-            Image.fromarray((np.asarray(file) >> 8).astype(np.uint8))
-            if file.mode.startswith("I;16")
-            else file
-        )
+        image = Image.fromarray((np.asarray(file) >> 8).astype(np.uint8)) if file.mode.startswith("I;16") else file
         image = image if image.mode == "RGB" else image.convert("RGB")
         top, left, height, width = preprocessing.placement(image.height, image.width)
         canvas = np.zeros((preprocessing.height, preprocessing.width, 3), np.uint8)
-        canvas[top : top + height, left : left + width] = image.resize(
-            (width, height), Image.Resampling.BILINEAR
-        )
+        resized = image.resize((width, height), Image.Resampling.BILINEAR)
+        canvas[top : top + height, left : left + width] = np.asarray(resized)
     return canvas
 
 
@@ -50,9 +45,7 @@ def check_images(manifest: Manifest) -> Manifest:
     problems: list[str] = []
     with ThreadPoolExecutor(4) as pool:
         results = track(pool.map(_inspect, manifest.paths), "Checking images", len(manifest))
-        for row, image, (digest, problem) in zip(
-            manifest.rows.index, manifest.rows["image"], results, strict=True
-        ):
+        for row, image, (digest, problem) in zip(manifest.rows.index, manifest.rows["image"], results, strict=True):
             digests.append(digest)
             if problem:
                 where = f"{manifest.source}, row {row}: " if manifest.source.name else ""

@@ -14,13 +14,11 @@ from fundusfast.errors import require
 
 
 def has_dali() -> bool:
-    return (
-        importlib.util.find_spec("nvidia") is not None and importlib.util.find_spec("nvidia.dali") is not None
-    )
+    return importlib.util.find_spec("nvidia") is not None and importlib.util.find_spec("nvidia.dali") is not None
 
 
 def choose_loader(name: str, device: torch.device) -> str:
-    """ "auto" is DALI where it can decode on a GPU."""
+    """The automatic choice is DALI where it can decode on a GPU."""
     require(name in ("auto", "dali", "torch"), f"loader must be auto, dali or torch, not {name!r}")
     require(name != "dali" or has_dali(), 'the DALI loader needs the extra "dali": pip install ".[dali]"')
     if name == "auto":
@@ -34,9 +32,7 @@ class Loader:
     device: torch.device
     name: str = "auto"
 
-    def __call__(
-        self, batches: Sequence[Sequence[Views]], mixup: float | None = None
-    ) -> Iterator[list[Tensor]]:
+    def __call__(self, batches: Sequence[Sequence[Views]], mixup: float | None = None) -> Iterator[list[Tensor]]:
         """For each batch, a normalised float32 (n, 3, H, W) tensor on the device for each of its streams.
 
         One stream is plain loading, and two are the left and the right eyes. With `mixup`, the two are target

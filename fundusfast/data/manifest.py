@@ -113,9 +113,7 @@ class _Cells:
         found = found or [header for header in self.table.columns if header.casefold() == name.casefold()]
         require(len(found) < 2, f"{self.path} has more than one column called {name!r}")
         if not found and needed:
-            raise InputError(
-                f"{self.path} has no column {name!r}; its first row is {list(self.table.columns)[:30]}"
-            )
+            raise InputError(f"{self.path} has no column {name!r}; its first row is {list(self.table.columns)[:30]}")
         return self.table[found[0]] if found else pd.Series("", self.table.index, dtype=str, name=name)
 
     def refuse(self, bad: pd.Series, column: pd.Series, reason: str) -> None:
@@ -133,23 +131,15 @@ class _Cells:
     def numbers(self, name: str, decimal_comma: bool) -> pd.Series:
         text = column = self.column(name)
         if decimal_comma and column.str.contains(",", regex=False).any():
-            self.refuse(
-                column.str.contains(".", regex=False), column, "has a point, in a column of decimal commas"
-            )
+            self.refuse(column.str.contains(".", regex=False), column, "has a point, in a column of decimal commas")
             text = column.str.replace(",", ".")
         values = pd.to_numeric(text, errors="coerce").astype(float)
-        self.refuse(
-            ~np.isfinite(values) & ~column.str.casefold().isin(_NOT_MEASURED), column, "is not a number"
-        )
+        self.refuse(~np.isfinite(values) & ~column.str.casefold().isin(_NOT_MEASURED), column, "is not a number")
         return values
 
     def classes(self, name: str) -> pd.Series:
         column = self.column(name)
         text = column.str.casefold()
-        values = pd.to_numeric(text.replace(_BINARY_WORDS).str.replace(",", "."), errors="coerce").astype(
-            float
-        )
-        self.refuse(
-            ~values.isin([0, 1]) & ~text.isin(_NOT_MEASURED), column, "is not 0/1, yes/no or true/false"
-        )
+        values = pd.to_numeric(text.replace(_BINARY_WORDS).str.replace(",", "."), errors="coerce").astype(float)
+        self.refuse(~values.isin([0, 1]) & ~text.isin(_NOT_MEASURED), column, "is not 0/1, yes/no or true/false")
         return values

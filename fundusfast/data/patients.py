@@ -25,14 +25,8 @@ def with_splits(manifest: Manifest, binary: Sequence[str], seed: int) -> Manifes
             )
         return manifest
     if (rows["patient"] == "").any():
-        where = (
-            f"row {(rows['patient'] == '').idxmax()} has none"
-            if manifest.has("patient")
-            else "it has neither"
-        )
-        raise InputError(
-            f"{manifest.source} needs a split column, or a patient on every row to split by; {where}"
-        )
+        where = f"row {(rows['patient'] == '').idxmax()} has none" if manifest.has("patient") else "it has neither"
+        raise InputError(f"{manifest.source} needs a split column, or a patient on every row to split by; {where}")
 
     # Patients are sorted first, so the order of the rows does not matter; then shuffled within strata, and dealt.
     strata = manifest.labels[list(binary)].eq(1).groupby(rows["patient"]).any()

@@ -18,7 +18,7 @@ def draw_both_eyes(folder: Path, patients: int, seed: int = 0) -> Path:
     myopic = length + rng.normal(0, 0.7, (patients, 1)) + rng.normal(0, 0.3, (patients, 2)) > 25.7
     # An error of measurement that both eyes share, which is what the copula can find.
     measured = length + rng.normal(0, 0.25, (patients, 1)) + rng.normal(0, 0.15, (patients, 2))
-    eyes = zip(np.resize([0, 1], length.size), length.ravel(), myopic.ravel(), strict=True)
+    eyes = zip(np.resize([0, 1], length.size), length.ravel(), myopic.ravel().tolist(), strict=True)
     images = [_draw(rng, right, length=mm, crescent=crescent) for right, mm, crescent in eyes]
     return _save(folder, images, AL=measured.ravel().round(2), HM=myopic.ravel().astype(int))
 

@@ -24,20 +24,13 @@ def read_table(path: Path) -> tuple[pd.DataFrame, str]:
     require("\0" not in text, f'{path} is not UTF-8 text; save it as "CSV UTF-8"')
     skipped = text[: len(text) - len(text.lstrip())].count("\n")
     separator = max(",;\t", key=text.lstrip().partition("\n")[0].count)
-    options: dict[str, Any] = {
-        "dtype": str,
-        "na_filter": False,
-        "skip_blank_lines": False,
-        "skipinitialspace": True,
-    }
+    options: dict[str, Any] = {"dtype": str, "na_filter": False, "skip_blank_lines": False, "skipinitialspace": True}
     try:
         cells = pd.read_csv(io.StringIO(text), sep=separator, header=None, skiprows=skipped, **options)
     except pd.errors.EmptyDataError:
         raise InputError(f"{path} is empty") from None
     except pd.errors.ParserError as error:
-        raise InputError(
-            f"{path} is not a table with its header in the first row: {str(error).strip()}"
-        ) from None
+        raise InputError(f"{path} is not a table with its header in the first row: {str(error).strip()}") from None
     cells = cells.fillna("").apply(lambda column: column.str.strip())
     cells.index += skipped + 1
     cells = cells[(cells != "").any(axis=1)]

@@ -23,31 +23,19 @@ class _Canvases(Dataset):
         return len(self.batches)
 
     def __getitem__(self, index: int) -> list[np.ndarray]:
-        return [
-            np.stack([read_image(p, self.preprocessing) for p in views.paths])
-            for views in self.batches[index]
-        ]
+        return [np.stack([read_image(p, self.preprocessing) for p in views.paths]) for views in self.batches[index]]
 
 
 def load(
-    batches: Sequence[Sequence[Views]],
-    preprocessing: Preprocessing,
-    device: torch.device,
-    mixup: float | None,
+    batches: Sequence[Sequence[Views]], preprocessing: Preprocessing, device: torch.device, mixup: float | None
 ) -> Iterator[list[Tensor]]:
     on_gpu = device.type == "cuda"
     workers = min(8, torch.get_num_threads(), len(batches)) if on_gpu else 0  # a CPU run needs its cores
     # With a generator of its own, starting a pass leaves the dropout's random numbers alone.
     decoded = DataLoader(
-        _Canvases(batches, preprocessing),
-        None,
-        num_workers=workers,
-        pin_memory=on_gpu,
-        generator=torch.Generator(),
+        _Canvases(batches, preprocessing), None, num_workers=workers, pin_memory=on_gpu, generator=torch.Generator()
     )
-    mean, std = (
-        255 * torch.tensor(v, device=device)[:, None, None] for v in (preprocessing.mean, preprocessing.std)
-    )
+    mean, std = (255 * torch.tensor(v, device=device)[:, None, None] for v in (preprocessing.mean, preprocessing.std))
     for batch, canvases in zip(batches, decoded, strict=True):
         streams = [_augment(c.to(device, non_blocking=True), v) for c, v in zip(canvases, batch, strict=True)]
         if mixup is not None:
@@ -64,11 +52,7 @@ def _augment(canvases: Tensor, views: Views) -> Tensor:
     to_pixels = np.array([[width / 2, 0, width / 2], [0, height / 2, height / 2], [0, 0, 1]])
     theta = (views.warp @ to_pixels / to_pixels[:2, 2:] - [0, 0, 1]).astype(np.float32)
     warp, colour = (torch.from_numpy(m).to(images.device, non_blocking=True) for m in (theta, views.colour))
-    images = F.grid_sample(
-        images, F.affine_grid(warp, list(images.shape), align_corners=False), align_corners=False
-    )
+    images = F.grid_sample(images, F.affine_grid(warp, list(images.shape), align_corners=False), align_corners=False)
     pixels = images.flatten(2).mT
-    pixels = torch.baddbmm(
-        colour[:, None, :, 3] * images.mean((1, 2, 3))[:, None, None], pixels, colour[:, :, :3].mT
-    )
+    pixels = torch.baddbmm(colour[:, None, :, 3] * images.mean((1, 2, 3))[:, None, None], pixels, colour[:, :, :3].mT)
     return pixels.clamp_(0, 255).unflatten(1, (height, width)).permute(0, 3, 1, 2)

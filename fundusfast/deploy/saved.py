@@ -20,12 +20,7 @@ logger = logging.getLogger("fundusfast")
 
 
 def evaluate(
-    run: Path,
-    manifest: Path,
-    split: str = "held-out",
-    batch_size: int = 16,
-    device: str = "auto",
-    loader: str = "auto",
+    run: Path, manifest: Path, split: str = "held-out", batch_size: int = 16, device: str = "auto", loader: str = "auto"
 ) -> Metrics:
     """Metrics on a split of the manifest, or on "all" of it.
 
@@ -37,15 +32,11 @@ def evaluate(
     if split != "all" and (split != "held-out" or images.has("split")):
         name = "test" if split == "held-out" else split
         images = images.split(name)
-        require(
-            len(images) > 0, f"{manifest} has no images in a {name} split; `--split all` scores every row"
-        )
+        require(len(images) > 0, f"{manifest} has no images in a {name} split; `--split all` scores every row")
     images = check_images(images)
     if split == "held-out":
         seen = images.of_patients_with(run_folder.digests_seen(run))
-        require(
-            not seen.all(), f"{run} has seen every patient in {manifest}; `--split all` scores them anyway"
-        )
+        require(not seen.all(), f"{run} has seen every patient in {manifest}; `--split all` scores them anyway")
         if seen.any():
             logger.info("Left out %d images of patients that the run trained or validated on", seen.sum())
         images = images.where(~seen)
@@ -69,9 +60,7 @@ def predict(
         require(eye is None, "`--eye` is for image files; a manifest gives the eye in its own column")
         images = read_manifest(inputs[0], needs=_needs(config))
     else:
-        require(
-            bool(eye) or not _needs(config), "OU-CoViT needs each image's eye: give `--eye`, or a manifest"
-        )
+        require(bool(eye) or not _needs(config), "OU-CoViT needs each image's eye: give `--eye`, or a manifest")
         images = manifest_of_images([file for path in inputs for file in _image_files(path)], eye)
     outputs = _outputs(run, check_images(images), batch_size, device, loader)
     predictions.write_predictions(out, images, outputs, config.labels, len(config.continuous))

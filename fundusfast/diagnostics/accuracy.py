@@ -21,9 +21,7 @@ def errors(sample: Sample, backend: Backend) -> dict[str, tuple[float, float]]:
     """For each output and gradient, the relative error of `backend` and that of stock PyTorch."""
     exact = sample.to(sample.device, torch.float64).results("reference")
     ours, stock = sample.results(backend), sample.results("reference")
-    return {
-        name: (relative_error(ours[name], t), relative_error(stock[name], t)) for name, t in exact.items()
-    }
+    return {name: (relative_error(ours[name], t), relative_error(stock[name], t)) for name, t in exact.items()}
 
 
 @dataclass(frozen=True)
@@ -51,9 +49,7 @@ def check(sample: Sample, device: torch.device, dtype: torch.dtype) -> Check:
     """Runs the op as training would: on the automatic backend, under autocast to `dtype`."""
     lora_a = sample.inputs.get("lora_a")
     reason = why_not(sample.family, device, dtype, 0 if lora_a is None else lora_a.shape[-2], demanded=False)
-    backend = (
-        "PyTorch" if reason else "CUDA" if sample.family == "C++" and device.type == "cuda" else sample.family
-    )
+    backend = "PyTorch" if reason else "CUDA" if sample.family == "C++" and device.type == "cuda" else sample.family
     try:
         found = errors(sample.to(device, dtype, autocast=True), "auto")
     except Exception as error:  # a broken toolchain can raise anything, and the other ops still need checking

@@ -92,31 +92,18 @@ def lap(shape: Sequence[int] = (2, 37, 16, 21), ratio: float = 4, channels_last:
     layout = torch.channels_last if channels_last else torch.contiguous_format
     features = _Draw(0)(*shape).contiguous(memory_format=layout).requires_grad_()
     return Sample(
-        "lap_flatten",
-        "Triton",
-        partial(ops.lap_flatten, ratio=ratio, return_mean=True),
-        {"features": features},
+        "lap_flatten", "Triton", partial(ops.lap_flatten, ratio=ratio, return_mean=True), {"features": features}
     )
 
 
-def linear(
-    shape: Sequence[int] = (3, 19, 40), outputs: int = 72, rank: int = 8, dropout: float = 0.0
-) -> Sample:
+def linear(shape: Sequence[int] = (3, 19, 40), outputs: int = 72, rank: int = 8, dropout: float = 0.0) -> Sample:
     draw, dim = _Draw(0), shape[-1]
-    inputs = {
-        "x": draw(*shape, trained=True),
-        **draw.linear(dim, outputs, False),
-        **draw.lora((), dim, outputs, rank),
-    }
+    inputs = {"x": draw(*shape, trained=True), **draw.linear(dim, outputs, False), **draw.lora((), dim, outputs, rank)}
     return Sample("lora_linear", "Triton", partial(ops.lora_linear, scale=0.7, dropout=dropout), inputs)
 
 
 def qkv(
-    shape: Sequence[int] = (3, 19, 40),
-    rank: int = 8,
-    targets: str = "qv",
-    dropout: float = 0.0,
-    frozen: bool = True,
+    shape: Sequence[int] = (3, 19, 40), rank: int = 8, targets: str = "qv", dropout: float = 0.0, frozen: bool = True
 ) -> Sample:
     draw, dim = _Draw(0), shape[-1]
     inputs = {"x": draw(*shape, trained=True), **draw.linear(dim, 3 * dim, frozen)}
@@ -137,10 +124,7 @@ def projection(
     channels = channels or dim
     # A unit that rounding tips across ReLU's corner would swamp every other error, in any implementation.
     # So channel 0 decides, by a wide margin, which units are open.
-    residual, down_weight = (
-        draw(images, tokens, channels),
-        draw(eyes, width, channels, std=0.1 * channels**-0.5),
-    )
+    residual, down_weight = (draw(images, tokens, channels), draw(eyes, width, channels, std=0.1 * channels**-0.5))
     residual[..., 0], down_weight[..., 0] = 10 * residual[..., 0].sign(), 0.2 * down_weight[..., 0].sign()
     inputs = {
         "x": draw(*shape, trained=True),
@@ -160,9 +144,7 @@ def projection(
 def ndtr(points: int = 301) -> Sample:
     draw = _Draw(0)
     inputs = {name: draw(points, std=1.5, trained=True) for name in ("h", "k")}
-    return Sample(
-        "log_ndtr2", "C++", ops.log_ndtr2, inputs | {"rho": (0.95 * draw(points).tanh()).requires_grad_()}
-    )
+    return Sample("log_ndtr2", "C++", ops.log_ndtr2, inputs | {"rho": (0.95 * draw(points).tanh()).requires_grad_()})
 
 
 def copula(patients: int = 67, continuous: int = 2, binary: int = 2, missing: bool = True) -> Sample:

@@ -28,9 +28,7 @@ def predict(
     loaded = track(loader(batches), "Predicting", len(batches))
     for (images,), eye in zip(loaded, eyes.split(batch_size), strict=True):
         with torch.autocast(loader.device.type, dtype, enabled=dtype != torch.float32):
-            out = (
-                torch.cat(model.forward_eyes(images, eye), 1) if isinstance(model, OUCoViT) else model(images)
-            )
+            out = torch.cat(model.forward_eyes(images, eye), 1) if isinstance(model, OUCoViT) else model(images)
         pieces.append(out.float())
     outputs = torch.cat(pieces).cpu().double().numpy()
     if not np.isfinite(outputs).all():
@@ -39,9 +37,7 @@ def predict(
     return outputs
 
 
-def write_predictions(
-    path: Path, manifest: Manifest, outputs: np.ndarray, labels: list[str], continuous: int
-) -> None:
+def write_predictions(path: Path, manifest: Manifest, outputs: np.ndarray, labels: list[str], continuous: int) -> None:
     """A row per image: continuous labels in their own units, binary labels as probabilities."""
     columns = {name: manifest.rows[name].to_numpy() for name in ("image", "patient", "eye")}
     for i, name in enumerate(labels):

@@ -27,12 +27,7 @@ def _claim_rows(
     token = tl.program_id(0) % tl.cdiv(tokens, BLOCK_M) * BLOCK_M + tl.arange(0, BLOCK_M)
     eye = tl.load(eyes + image)
     known = (eye >= 0) & (eye < E)
-    return (
-        image * tokens + token,
-        token < tokens,
-        tl.where(known, eye, 0),
-        tl.where(known, scale, float("nan")),
-    )
+    return (image * tokens + token, token < tokens, tl.where(known, eye, 0), tl.where(known, scale, float("nan")))
 
 
 @triton.jit(do_not_specialize=["tokens"])

@@ -86,9 +86,7 @@ def _forward(
         start += BLOCK_P
 
     inside = (token < T)[:, None] & (channel < C)[None, :]
-    store(
-        tokens + (image * T + token)[:, None] * C + channel[None, :], pooled / (KERNEL_Y * KERNEL_X), inside
-    )
+    store(tokens + (image * T + token)[:, None] * C + channel[None, :], pooled / (KERNEL_Y * KERNEL_X), inside)
     store(mean + image * C + channel, tl.sum(total, 0) / (H * W), (channel < C) & (first == 0))
 
 
@@ -151,11 +149,7 @@ def _geometry(features: Tensor, ratio: float) -> dict[str, int]:
     y, x = windows(height, ratio), windows(width, ratio)
     sizes = {"C": channels, "H": height, "W": width, "T": y.number * x.number, "TOKENS_X": x.number}
     for axis, along in (("Y", y), ("X", x)):
-        sizes |= {
-            f"KERNEL_{axis}": along.kernel,
-            f"STRIDE_{axis}": along.stride,
-            f"PAD_{axis}": along.padding,
-        }
+        sizes |= {f"KERNEL_{axis}": along.kernel, f"STRIDE_{axis}": along.stride, f"PAD_{axis}": along.padding}
     return sizes
 
 

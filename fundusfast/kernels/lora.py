@@ -111,9 +111,7 @@ def _thin_product(
         if keep is not None:
             kept = tl.load(keep + dense_row[:, None] * N + n[None, :], inside, 0)
             tile = tl.where(kept != 0, tile.to(tl.float32), 0.0)
-        low = tl.load(
-            thin + dense_row[None, :] * R + r[:, None], (row < rows)[None, :] & (r < R)[:, None], 0.0
-        )
+        low = tl.load(thin + dense_row[None, :] * R + r[:, None], (row < rows)[None, :] & (r < R)[:, None], 0.0)
         total = dot(low, tile, total, thin.dtype.element_ty)
         if SUMS:
             sums += tile.to(tl.float32)

@@ -59,10 +59,7 @@ def load_matrix(
     TRANSPOSED: tl.constexpr,
 ) -> tl.tensor:
     """A zero-padded tile of a small ROWS × COLUMNS matrix, which is stored densely, or its transpose is."""
-    if TRANSPOSED:
-        offsets = rows[:, None] + columns[None, :] * ROWS
-    else:
-        offsets = rows[:, None] * COLUMNS + columns[None, :]
+    offsets = rows[:, None] + columns[None, :] * ROWS if TRANSPOSED else rows[:, None] * COLUMNS + columns[None, :]
     return tl.load(base + offsets, (rows < ROWS)[:, None] & (columns < COLUMNS)[None, :], 0.0)
 
 
@@ -90,8 +87,6 @@ def project_down(
         inside = live[:, None] & (k < K)[None, :]
         x = tl.load(x_rows[:, None] + k[None, :], inside, 0.0)
         if keep is not None:
-            x = tl.where(
-                tl.load(keep + keep_rows[:, None] * K + k[None, :], inside, 0) != 0, x.to(tl.float32), 0.0
-            )
+            x = tl.where(tl.load(keep + keep_rows[:, None] * K + k[None, :], inside, 0) != 0, x.to(tl.float32), 0.0)
         total = dot(x, load_matrix(weight, k, tl.arange(0, BLOCK_R), K, R, TRANSPOSED), total, dtype)
     return total

@@ -1,13 +1,13 @@
-"""CdCL: cross-domain collaborative learning for wide-field fundus images (Wei et al., 2023)."""
+"""CdCL: cross-domain collaborative learning for wide-field fundus images."""
 
-from typing import Any
+from typing import Any, cast
 
-import torch
 from torch import Tensor, nn
 
 from fundusfast.errors import InputError, require
 from fundusfast.models.backbone import create_backbone
 from fundusfast.nn import AdaptiveFeatureFusion, ClassifierHead, LocalAveragePool, ScaleBiasCorrection
+from fundusfast.nn.fusing import use_channels_last
 from fundusfast.nn.recompute import Memory, check_memory, set_memory
 
 
@@ -36,10 +36,7 @@ class CdCL(nn.Module):
         super().__init__()
         check_memory(memory)
         require(num_classes >= 1, f"num_classes must be at least 1, not {num_classes}")
-        require(
-            scale_bias_correction or global_branch,
-            "CdCL needs the scale-bias correction or the global branch",
-        )
+        require(scale_bias_correction or global_branch, "CdCL needs the scale-bias correction or the global branch")
         if isinstance(backbone, str):
             backbone = _create(backbone, pretrained, drop_path_rate)
         usable = hasattr(backbone, "forward_features") and hasattr(backbone, "num_features")
@@ -48,7 +45,7 @@ class CdCL(nn.Module):
         if memory == "low":
             set_memory(backbone, memory)
 
-        self.dim = dim = self.backbone.num_features
+        self.dim = dim = cast(int, backbone.num_features)
         self.global_branch = global_branch
         self.pool = LocalAveragePool(ratio, return_mean=True)
         self.correction = (
@@ -63,9 +60,7 @@ class CdCL(nn.Module):
     def forward_head(self, features: Tensor) -> Tensor:
         """The backbone's map (B, C, H, W) -> logits."""
         if features.dim() != 4 or features.shape[1] != self.dim:
-            raise InputError(
-                f"the backbone must give a (B, {self.dim}, H, W) map, not {tuple(features.shape)}"
-            )
+            raise InputError(f"the backbone must give a (B, {self.dim}, H, W) map, not {tuple(features.shape)}")
         if self.correction is None:
             return self.head(features.mean((2, 3)))
         tokens, mean = self.pool(features)
@@ -84,4 +79,5 @@ def _create(name: str, pretrained: bool, drop_path_rate: float) -> nn.Module:
     for part in ("head", "pre_logits"):
         if isinstance(unused := getattr(backbone, part, None), nn.Module):
             unused.requires_grad_(False)
-    return backbone.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    use_channels_last(backbone)
+    return backbone

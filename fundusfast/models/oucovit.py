@@ -48,19 +48,12 @@ class OUCoViT(nn.Module):
         super().__init__()
         check_memory(memory)
         positions = get_args(AdapterPosition)
-        require(
-            adapter is None or adapter in positions,
-            f"adapter must be None or in {positions}, not {adapter!r}",
-        )
+        require(adapter is None or adapter in positions, f"adapter must be None or in {positions}, not {adapter!r}")
         require(min(num_continuous, num_binary) >= 0 < num_continuous + num_binary, "OUCoViT needs a label")
         if isinstance(backbone, str):
-            backbone = create_backbone(
-                backbone, pretrained, **({} if image_size is None else {"img_size": image_size})
-            )
+            backbone = create_backbone(backbone, pretrained, **({} if image_size is None else {"img_size": image_size}))
         else:
-            require(
-                image_size is None, "image_size applies to a backbone given by name; a module has its own"
-            )
+            require(image_size is None, "image_size applies to a backbone given by name; a module has its own")
         if not isinstance(backbone, VisionTransformer):
             raise InputError(f"backbone must be a timm VisionTransformer, not {type(backbone).__name__}")
 
@@ -69,15 +62,12 @@ class OUCoViT(nn.Module):
         options["adapter"] = adapter if adapter in ("ffn", "before_ffn") else None
         self.backbone = _without_blocks(vit)
         self.blocks = nn.ModuleList(
-            DualAdaptBlock(block, rank, targets, alpha=alpha, dropout=lora_dropout, **options)
-            for block in vit.blocks
+            DualAdaptBlock(block, rank, targets, alpha=alpha, dropout=lora_dropout, **options) for block in vit.blocks
         )
         weight = vit.patch_embed.proj.weight
         factory = {"device": weight.device, "dtype": torch.promote_types(weight.dtype, torch.float32)}
         adapter_options = vit.num_features, adapter_width, 2, adapter_scale
-        self.embedding_adapter = (
-            EyeAdapter(*adapter_options, **factory) if adapter == "after_embedding" else None
-        )
+        self.embedding_adapter = EyeAdapter(*adapter_options, **factory) if adapter == "after_embedding" else None
         self.head_adapter = EyeAdapter(*adapter_options, **factory) if adapter == "before_fc" else None
         self.head = nn.Linear(vit.num_features, num_continuous + num_binary, **factory)
         self.register_buffer("label_mean", torch.zeros(num_continuous, **factory))
@@ -86,18 +76,14 @@ class OUCoViT(nn.Module):
 
     def set_label_scale(self, mean: Sequence[float], std: Sequence[float]) -> None:
         """The training set's mean and standard deviation of each continuous label."""
-        require(
-            len(mean) == len(std) == len(self.label_mean), "give a mean and a std for each continuous label"
-        )
+        require(len(mean) == len(std) == len(self.label_mean), "give a mean and a std for each continuous label")
         require(all(s > 0 for s in std), f"std must be positive, not {std}")
         self.label_mean.copy_(torch.as_tensor(mean))
         self.label_std.copy_(torch.as_tensor(std))
 
     def forward(self, left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
         if left.shape != right.shape:
-            raise InputError(
-                f"left and right must have one shape, not {tuple(left.shape)} and {tuple(right.shape)}"
-            )
+            raise InputError(f"left and right must have one shape, not {tuple(left.shape)} and {tuple(right.shape)}")
         patients = left.shape[0]
         eye = (torch.arange(2 * patients, device=left.device) >= patients).long()
         outputs = self.forward_eyes(torch.cat([left, right]), eye)

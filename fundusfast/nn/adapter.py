@@ -19,9 +19,7 @@ class EyeAdapter(nn.Module):
 
     def __init__(self, dim: int, width: int = 1, eyes: int = 2, scale: float = 0.1, **factory: Any) -> None:
         super().__init__()
-        require(
-            width >= 1 and eyes >= 1, f"an adapter's width and eyes must be at least 1, not {width}, {eyes}"
-        )
+        require(width >= 1 and eyes >= 1, f"an adapter's width and eyes must be at least 1, not {width}, {eyes}")
         self.scale = scale
         down_weight = torch.empty(eyes, width, dim, **factory).uniform_(-(dim**-0.5), dim**-0.5)
         down_bias = torch.zeros(eyes, width, **factory)
@@ -72,24 +70,14 @@ class DualAdaptBlock(nn.Module):
     ) -> None:
         super().__init__()
         base: Any = block
-        plain = (
-            type(block) is Block and type(base.attn) is Attention and getattr(base.attn, "gate", None) is None
-        )
-        require(
-            plain,
-            f"block must be timm's plain ViT Block with its plain Attention, not {type(block).__name__}",
-        )
+        plain = type(block) is Block and type(base.attn) is Attention and getattr(base.attn, "gate", None) is None
+        require(plain, f"block must be timm's plain ViT Block with its plain Attention, not {type(block).__name__}")
         layers = type(base.attn.qkv), type(base.attn.proj)
-        require(
-            layers == (nn.Linear, nn.Linear), "block's qkv and proj must be nn.Linear; merge any LoRA first"
-        )
+        require(layers == (nn.Linear, nn.Linear), "block's qkv and proj must be nn.Linear; merge any LoRA first")
         require(set(targets) <= {*QKV, "o"}, f"targets must be some of q, k, v and o, not {targets!r}")
         require(rank >= 1, f"rank must be at least 1, not {rank}")
         require(0 <= dropout < 1, f"dropout must be at least 0 and below 1, not {dropout}")
-        require(
-            adapter in ("ffn", "before_ffn", None),
-            f"adapter must be ffn, before_ffn or None, not {adapter!r}",
-        )
+        require(adapter in ("ffn", "before_ffn", None), f"adapter must be ffn, before_ffn or None, not {adapter!r}")
 
         block.requires_grad_(False)
         self.norm1, self.attn, self.ls1, self.drop_path1 = base.norm1, base.attn, base.ls1, base.drop_path1
@@ -112,9 +100,7 @@ class DualAdaptBlock(nn.Module):
     def forward(self, x: Tensor, eye: Tensor) -> Tensor:
         dropout = self.dropout if self.training else 0.0
         hidden, adapted = self._project(self._attend(self.norm1(x), dropout), x, eye, dropout)
-        return adapted + self.drop_path2(
-            self.ls2(self.mlp(self.norm2(adapted if self.before_ffn else hidden)))
-        )
+        return adapted + self.drop_path2(self.ls2(self.mlp(self.norm2(adapted if self.before_ffn else hidden))))
 
     def _attend(self, x: Tensor, dropout: float) -> Tensor:
         attn, lora = self.attn, self.lora_qkv
@@ -134,16 +120,12 @@ class DualAdaptBlock(nn.Module):
         # LayerScale, drop-path and dropout stand between the projection and the residual, which the op joins.
         random = self.attn.proj_drop.p > 0 or not isinstance(self.drop_path1, nn.Identity)
         if adapter is not None and isinstance(self.ls1, nn.Identity) and not (random and self.training):
-            pair = (None, None) if lora is None else (lora.a, lora.b)
+            pair: tuple[Tensor | None, Tensor | None] = (None, None) if lora is None else (lora.a, lora.b)
             options = {"lora_scale": self.lora_scale, "adapter_scale": adapter.scale, "dropout": dropout}
-            return ops.lora_proj_adapter(
-                x, residual, eye, proj.weight, proj.bias, *pair, *adapter.tensors(), **options
-            )
+            return ops.lora_proj_adapter(x, residual, eye, proj.weight, proj.bias, *pair, *adapter.tensors(), **options)
         if lora is None:
             x = proj(x)
         else:
-            x = ops.lora_linear(
-                x, proj.weight, proj.bias, lora.a, lora.b, scale=self.lora_scale, dropout=dropout
-            )
+            x = ops.lora_linear(x, proj.weight, proj.bias, lora.a, lora.b, scale=self.lora_scale, dropout=dropout)
         hidden = residual + self.drop_path1(self.ls1(self.attn.proj_drop(x)))
         return hidden, hidden if adapter is None else adapter(hidden, eye)

@@ -25,9 +25,7 @@ class CopulaLoss(nn.Module):
         require(sigma.dim() == 1, f"sigma must be a vector, not of shape {tuple(sigma.shape)}")
         require(bool(((sigma > 0) & sigma.isfinite()).all()), f"sigma must be positive, not {sigma.tolist()}")
         square = gamma.dim() == 2 and gamma.shape[0] == gamma.shape[1] >= len(sigma)
-        require(
-            square, f"gamma must be square and cover sigma's {len(sigma)} columns, not {tuple(gamma.shape)}"
-        )
+        require(square, f"gamma must be square and cover sigma's {len(sigma)} columns, not {tuple(gamma.shape)}")
         require(torch.allclose(gamma, gamma.T, rtol=0, atol=1e-6), "gamma must be finite and symmetric")
         require(bool(((gamma.diagonal() - 1).abs() <= 1e-6).all()), "gamma must have ones on its diagonal")
         require(bool(torch.linalg.cholesky_ex(gamma).info == 0), "gamma must be positive definite")

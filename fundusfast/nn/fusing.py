@@ -20,7 +20,7 @@ Model = TypeVar("Model", bound=nn.Module)
 def fuse(model: Model, memory: Memory = "normal") -> Model:
     """Speeds up a timm model in place and returns it, with the same parameters and `state_dict` keys.
 
-    PEFT's LoRA layers run through `ff.ops.lora_linear`, and a CNN becomes channels-last. With
+    PEFT's LoRA layers run through `ff.ops.lora_linear`, and a CNN runs channels-last. With
     `memory="low"`, each block of a ViT, EfficientNet or ResNet is recomputed in backward. A LoRA layer that
     cannot be fused exactly is left as it is, and the `fundusfast` logger says why.
     """
@@ -41,12 +41,25 @@ def fuse(model: Model, memory: Memory = "normal") -> Model:
 
     networks = [m for m in model.modules() if isinstance(m, EfficientNet | ResNet)]
     for network in networks:
-        network.to(memory_format=torch.channels_last)
+        use_channels_last(network)
     if not layers and not networks and memory == "normal":
         logger.warning(
             "fuse() changed nothing: %s has no PEFT LoRA layer, EfficientNet or ResNet", type(model).__name__
         )
     return model
+
+
+def use_channels_last(network: nn.Module) -> None:
+    """Makes the first convolution's input channels-last, a layout that the rest of a CNN then follows.
+
+    Parameters keep theirs: an optimiser may hold state in it, and safetensors saves no other.
+    """
+    if stem := next((m for m in network.modules() if isinstance(m, nn.Conv2d)), None):
+        override_forward(stem, _channels_last_forward)
+
+
+def _channels_last_forward(stem: nn.Module, images: Tensor) -> Tensor:
+    return type(stem).forward(stem, images.contiguous(memory_format=torch.channels_last))
 
 
 def _obstacle(layer: Any) -> str | None:
@@ -60,9 +73,7 @@ def _obstacle(layer: Any) -> str | None:
         return "it is a LoRA variant, such as DoRA"
     if any(type(part) is not nn.Linear for part in parts[:3]) or parts[2].bias is not None:
         return "its base layer or its LoRA pair is not a plain linear map"
-    if any(
-        m._forward_hooks or m._forward_pre_hooks or m._backward_hooks or m._backward_pre_hooks for m in parts
-    ):
+    if any(m._forward_hooks or m._forward_pre_hooks or m._backward_hooks or m._backward_pre_hooks for m in parts):
         return "hooks on its parts would not be called"
     return None
 

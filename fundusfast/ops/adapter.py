@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fundusfast.errors import InputError, require
+from fundusfast.errors import require
 from fundusfast.ops.arguments import at_least_float32, check_tensor
 from fundusfast.ops.backend import current_backend, leaves, takes_kernel
 from fundusfast.ops.lora import check_lora, draw_keep, linear_gradients, prepare_linear
@@ -41,6 +41,8 @@ def lora_proj_adapter(
     x (B, T, K); residual (B, T, D); eye (B,), integers below E, in any order; weight (D, K);
     lora_a (R, K) and lora_b (D, R), or both None; down_weight (E, W, D); down_bias (E, W);
     up_weight (E, D, W); up_bias (E, D). Dropout applies whenever it is above 0.
+
+    An eye outside 0…E − 1 is an error in PyTorch; the kernel, which cannot raise, gives that image NaN.
     """
     check_tensor("x", x, ("B", "T", "K"), x.device)
     x, weight, bias = prepare_linear(x, weight, bias)
@@ -61,9 +63,7 @@ def lora_proj_adapter(
     if current_backend() == "reference":
         lora_a, lora_b = (None if p is None else p.to(x.dtype) for p in (lora_a, lora_b))
         adapter = [p.to(residual.dtype) for p in adapter]
-        return reference.lora_proj_adapter(
-            x, residual, eye, weight, bias, lora_a, lora_b, keep, adapter, *scales
-        )
+        return reference.lora_proj_adapter(x, residual, eye, weight, bias, lora_a, lora_b, keep, adapter, *scales)
     kernel = takes_kernel("lora_proj_adapter", "Triton", residual, rank)
     return _forward(x, weight, bias, lora_a, lora_b, keep, residual, eye, adapter, *scales, kernel)[:2]
 
@@ -114,24 +114,10 @@ def _forward(
     kernel: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """hidden and adapted, then the thin activations of LoRA and of the adapter."""
-    # Looking at a GPU's values would synchronise; there the kernel gives NaN for an unknown eye.
-    if eye.is_cpu and len(eye) and not 0 <= eye.min() <= eye.max() < len(adapter[0]):
-        raise InputError(
-            f"eye must be between 0 and {len(adapter[0]) - 1}, but holds {eye.unique().tolist()}"
-        )
     with torch.autocast(x.device.type, enabled=False):
         x, residual = x.contiguous(), residual.contiguous()
         return leaves("adapter", kernel).finish_projection(
-            F.linear(x, weight, bias),
-            x,
-            residual,
-            eye,
-            lora_a,
-            lora_b,
-            keep,
-            adapter,
-            lora_scale,
-            adapter_scale,
+            F.linear(x, weight, bias), x, residual, eye, lora_a, lora_b, keep, adapter, lora_scale, adapter_scale
         )
 
 

@@ -8,9 +8,7 @@ from torch import Tensor
 from fundusfast.errors import BackendError, InputError
 
 
-def check_tensor(
-    name: str, tensor: Tensor | None, shape: tuple[int | str, ...], device: torch.device
-) -> None:
+def check_tensor(name: str, tensor: Tensor | None, shape: tuple[int | str, ...], device: torch.device) -> None:
     """A string in `shape` names a size that may be anything. None passes, as an optional argument."""
     if tensor is None:
         return

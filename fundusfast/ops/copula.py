@@ -47,10 +47,8 @@ def copula_nll(
         exact = at_least_float32(mean, logit, y_continuous)
         losses = _forward(*(t.to(exact) for t in data), *parameters)[0]
     else:
-        losses = reference.copula_nll(*[t.double() for t in data], *parameters, log_ndtr2)
-    return (losses if reduction == "none" else losses.sum() if reduction == "sum" else losses.mean()).to(
-        dtype
-    )
+        losses = reference.copula_nll(log_ndtr2, *(t.double() for t in data), *parameters)
+    return (losses if reduction == "none" else losses.sum() if reduction == "sum" else losses.mean()).to(dtype)
 
 
 def check_predictions(mean: Tensor, logit: Tensor, y_continuous: Tensor, y_binary: Tensor) -> None:

@@ -60,15 +60,11 @@ def lora_qkv(
 
 def prepare_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
     """Checks the main product's operands and applies autocast to them."""
-    require(
-        x.dim() > 0 and x.is_floating_point(), "x must be floating point, with features along its last axis"
-    )
+    require(x.dim() > 0 and x.is_floating_point(), "x must be floating point, with features along its last axis")
     check_tensor("weight", weight, ("N", x.shape[-1]), x.device)
     check_tensor("bias", bias, (weight.shape[0],), x.device)
     x, weight = autocast(x), autocast(weight)
-    require(
-        weight.dtype == x.dtype, f"x is {x.dtype} but weight is {weight.dtype}; cast one, or use autocast"
-    )
+    require(weight.dtype == x.dtype, f"x is {x.dtype} but weight is {weight.dtype}; cast one, or use autocast")
     return x, weight, None if bias is None else bias.to(x.dtype)
 
 
@@ -104,9 +100,7 @@ def _dispatch(
 ) -> Tensor:
     keep, scale = draw_keep(x, len(parts), scale, dropout)
     if current_backend() == "reference":
-        return reference.lora_linear(
-            x, weight, bias, lora_a.to(x.dtype), lora_b.to(x.dtype), keep, parts, scale
-        )
+        return reference.lora_linear(x, weight, bias, lora_a.to(x.dtype), lora_b.to(x.dtype), keep, parts, scale)
     kernel = takes_kernel(op, "Triton", x, lora_a.shape[1])
     return _forward(x, weight, bias, lora_a, lora_b, keep, parts, scale, kernel)[0]
 
@@ -180,9 +174,7 @@ def _backward(
 
 
 @_backward.register_fake
-def _(
-    grad: Tensor, x: Tensor, weight: Tensor, lora_a: Tensor, lora_b: Tensor, *rest: Any
-) -> tuple[Tensor, ...]:
+def _(grad: Tensor, x: Tensor, weight: Tensor, lora_a: Tensor, lora_b: Tensor, *rest: Any) -> tuple[Tensor, ...]:
     d_a, d_b = (x.new_empty(w.shape, dtype=at_least_float32(x)) for w in (lora_a, lora_b.mT))
     return x.new_empty(x.shape if rest[-1] else 0), d_a, d_b
 

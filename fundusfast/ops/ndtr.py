@@ -25,8 +25,7 @@ def log_ndtr2(h: Tensor | float, k: Tensor | float, rho: Tensor | float) -> Tens
     # A Python number is a float64: rounding 0.9999 to float32 would change 1 − rho in its fourth digit.
     exact = dtype if len(tensors) == 3 else torch.float64
     points = [
-        t.to(exact) if isinstance(t, Tensor) else torch.full((), t, dtype=exact, device=device)
-        for t in (h, k, rho)
+        t.to(exact) if isinstance(t, Tensor) else torch.full((), t, dtype=exact, device=device) for t in (h, k, rho)
     ]
     try:
         points = torch.broadcast_tensors(*points)

@@ -14,9 +14,7 @@ Family = Literal["Triton", "C++"]
 MAX_RANK = 64  # of LoRA, and the adapter's width: a program keeps that many columns in registers
 
 
-def why_not(
-    family: Family, device: torch.device, dtype: torch.dtype, rank: int, demanded: bool
-) -> str | None:
+def why_not(family: Family, device: torch.device, dtype: torch.dtype, rank: int, demanded: bool) -> str | None:
     """The reason that no kernel of this family will run, or None. Only a `demanded` one is interpreted."""
     if family == "C++":
         return extension.problem(device)

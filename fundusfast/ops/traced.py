@@ -6,7 +6,5 @@ from fundusfast.ops import support
 
 
 @torch.compiler.assume_constant_result
-def why_not(
-    family: support.Family, device: torch.device, dtype: torch.dtype, rank: int, demanded: bool
-) -> str | None:
+def why_not(family: support.Family, device: torch.device, dtype: torch.dtype, rank: int, demanded: bool) -> str | None:
     return support.why_not(family, device, dtype, rank, demanded)

@@ -10,12 +10,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fundusfast.errors import InputError
 from fundusfast.reference.lora import add_low_rank, lora_linear
+
+
+def _of_each_image(eye: Tensor, per_eye: Sequence[Tensor]) -> list[Tensor]:
+    try:
+        return [p.index_select(0, eye) for p in per_eye]
+    except IndexError:
+        raise InputError(f"eye must be between 0 and {len(per_eye[0]) - 1}") from None
 
 
 def eye_adapter(hidden: Tensor, eye: Tensor, adapter: Sequence[Tensor], scale: float) -> Tensor:
     """hidden + scale · up(relu(down(hidden))), each image (B, T, D) through the adapter of its eye (B,)."""
-    down_weight, down_bias, up_weight, up_bias = (p.index_select(0, eye) for p in adapter)
+    down_weight, down_bias, up_weight, up_bias = _of_each_image(eye, adapter)
     active = torch.baddbmm(down_bias[:, None], hidden, down_weight.mT).relu()
     return hidden + scale * torch.baddbmm(up_bias[:, None], active, up_weight.mT)
 
@@ -65,7 +73,7 @@ def finish_projection(
         keep = None if keep is None else keep.flatten(1, 2)
         thin = add_low_rank(projected.flatten(0, 1)[None], rows, lora_a, lora_b, lora_scale, keep)
     hidden = projected.to(residual.dtype).add_(residual)
-    down_weight, down_bias, up_weight, up_bias = (p.index_select(0, eye).to(hidden.dtype) for p in adapter)
+    down_weight, down_bias, up_weight, up_bias = (p.to(hidden.dtype) for p in _of_each_image(eye, adapter))
     active = torch.baddbmm(down_bias[:, None], hidden, down_weight.mT).relu_()
     # The bias rides in the product as the weight of a constant unit, which saves a pass over the stream.
     up = torch.cat([up_weight.mT, up_bias[:, None]], dim=1)
@@ -83,7 +91,7 @@ def adapter_backward(
     scale: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Leaf: gradients of the residual, of the projection (the same, in active's dtype) and of down(hidden)."""
-    down_weight, up_weight = (p.index_select(0, eye).to(d_adapted.dtype) for p in (down_weight, up_weight))
+    down_weight, up_weight = (p.to(d_adapted.dtype) for p in _of_each_image(eye, (down_weight, up_weight)))
     d_down = (d_adapted @ up_weight).mul_(scale).mul_(active > 0)
     d_residual = torch.add(d_hidden, d_adapted).baddbmm_(d_down, down_weight)
     return d_residual, d_residual.to(active.dtype), d_down.to(active.dtype)

@@ -23,20 +23,20 @@ def probit_of_logit(logit: Tensor) -> Tensor:
 
 
 def copula_nll(
+    log_ndtr2: Callable[[Tensor, Tensor, Tensor], Tensor],
     mean: Tensor,
     logit: Tensor,
     y_continuous: Tensor,
     y_binary: Tensor,
     sigma: Tensor,
     gamma: Tensor,
-    log_ndtr2: Callable[[Tensor, Tensor, Tensor], Tensor],
 ) -> Tensor:
     """The loss of each patient (N,), from float64 tensors. A NaN label is marginalised.
 
     `log_ndtr2` is an argument so that fitting sigma and gamma by autograd can use the fast one.
     """
     patients, binary = logit.shape
-    loss = mean.new_zeros(patients)
+    loss = mean[:, :0].sum(1)  # zeros, and part of the graph even with no continuous label
 
     # Condition the latent normal vector on one measured continuous label after another.
     centre, cov = mean.new_zeros(patients, len(gamma)), gamma.expand(patients, -1, -1)

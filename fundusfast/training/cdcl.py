@@ -19,15 +19,7 @@ from fundusfast.errors import require
 from fundusfast.evaluation.metrics import Metrics, mean_of
 from fundusfast.models import CdCL
 from fundusfast.training.config import RunConfig
-from fundusfast.training.method import (
-    Batch,
-    Method,
-    Stage,
-    bce,
-    preprocessing_for,
-    require_learnable,
-    shuffled_chunks,
-)
+from fundusfast.training.method import Batch, Method, Stage, bce, preprocessing_for, require_learnable, shuffled_chunks
 from fundusfast.training.settings import CdCLSettings
 
 logger = logging.getLogger("fundusfast")
@@ -50,9 +42,7 @@ class CdCLMethod(Method):
             name: getattr(settings, name) for name in ("ratio", "scale_bias_correction", "global_branch")
         }
         options["num_classes"] = len(settings.labels)
-        self.model = CdCL(
-            settings.backbone, pretrained=settings.pretrained, memory=settings.memory, **options
-        )
+        self.model = CdCL(settings.backbone, pretrained=settings.pretrained, memory=settings.memory, **options)
         preprocessing = preprocessing_for(self.model.backbone, settings)
         self.config = RunConfig("cdcl", settings.backbone, options, preprocessing, [], list(settings.labels))
 
@@ -63,9 +53,7 @@ class CdCLMethod(Method):
         target = self.manifest.rows
         leaks = source.of_patients_with(set(target["digest"][target["split"] != "train"]))
         if leaks.any():
-            logger.info(
-                "Left out %d source images of patients in the target's val or test split", leaks.sum()
-            )
+            logger.info("Left out %d source images of patients in the target's val or test split", leaks.sum())
         require(not leaks.all(), f"{path} has no image to train on")
         return source.where(~leaks)
 
@@ -76,19 +64,11 @@ class CdCLMethod(Method):
         chunks = shuffled_chunks(len(domains[0]), self.settings.batch_size, [seed, epoch])
         batches = [Batch([], []) for _ in chunks]
         for stream, domain in enumerate(domains):
-            paths, labels, chosen = (
-                domain.paths,
-                domain.labels.to_numpy(np.float32),
-                np.arange(len(domains[0])),
-            )
+            paths, labels, chosen = (domain.paths, domain.labels.to_numpy(np.float32), np.arange(len(domains[0])))
             if stream:  # the source image of each target image
-                chosen = np.resize(
-                    np.random.default_rng([seed, epoch, 3]).permutation(len(domain)), len(chosen)
-                )
+                chosen = np.resize(np.random.default_rng([seed, epoch, 3]).permutation(len(domain)), len(chosen))
             for batch, chunk in zip(batches, chunks, strict=True):
-                batch.streams.append(
-                    augmentation.views(paths, chosen[chunk], [seed, epoch, 1 + stream], canvas)
-                )
+                batch.streams.append(augmentation.views(paths, chosen[chunk], [seed, epoch, 1 + stream], canvas))
                 batch.labels.append(labels[chosen[chunk]])
         return batches
 
@@ -98,19 +78,13 @@ class CdCLMethod(Method):
         def cosine(done: float) -> float:
             return top * (0.01 + 0.99 * (1 + math.cos(math.pi * done / epochs)) / 2)
 
-        optimizer = torch.optim.SGD(
-            self.model.parameters(), top, momentum=0.95, weight_decay=1e-4, fused=True
-        )
+        optimizer = torch.optim.SGD(self.model.parameters(), top, momentum=0.95, weight_decay=1e-4, fused=True)
         yield Stage("train", epochs, optimizer, cosine, self._loss, self.settings.patience)
 
     def _loss(self, images: list[Tensor], labels: list[Tensor]) -> Tensor:
         logits = self.model(torch.cat(images)).chunk(len(images))
         loss = 2 * bce(logits[0], labels[0])
-        return (
-            loss
-            if self.mixup is None
-            else loss + bce(logits[1], torch.lerp(labels[1], labels[0], self.mixup))
-        )
+        return loss if self.mixup is None else loss + bce(logits[1], torch.lerp(labels[1], labels[0], self.mixup))
 
     def quality(self, metrics: Metrics) -> float:
         """mAP, or minus the cross entropy if no validation label has both classes."""

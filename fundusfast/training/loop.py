@@ -34,9 +34,7 @@ class Trainer:
 
     def validate(self) -> np.ndarray:
         method = self.method
-        return predict(
-            method.model, method.manifest.split("val"), self.loader, method.images_per_step, self.dtype
-        )
+        return predict(method.model, method.manifest.split("val"), self.loader, method.images_per_step, self.dtype)
 
     def _run(self, stage: Stage) -> None:
         method = self.method
@@ -61,9 +59,7 @@ class Trainer:
     def _epoch(self, stage: Stage, epoch: int, scaler: torch.amp.GradScaler, title: str) -> float:
         device, optimizer = self.loader.device, stage.optimizer
         batches = self.method.batches(len(self.history))
-        loaded = track(
-            self.loader([batch.streams for batch in batches], self.method.mixup), title, len(batches)
-        )
+        loaded = track(self.loader([batch.streams for batch in batches], self.method.mixup), title, len(batches))
         self.method.model.train()
         total = torch.zeros((), device=device)  # read once an epoch, so that a GPU never waits for the log
         for step, (images, batch) in enumerate(zip(loaded, batches, strict=True)):
@@ -78,9 +74,7 @@ class Trainer:
             optimizer.zero_grad()
             total += loss.detach()
         if not total.isfinite():
-            raise TrainingError(
-                f"the loss is not finite in {title}; try a lower learning rate, or fp32 precision"
-            )
+            raise TrainingError(f"the loss is not finite in {title}; try a lower learning rate, or fp32 precision")
         return total.item() / len(batches)
 
 

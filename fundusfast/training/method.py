@@ -74,13 +74,9 @@ def require_learnable(manifest: Manifest) -> None:
         require(len(manifest.split(split)) > 0, f"{manifest.source} has no images in the {split} split")
     for name, values in manifest.split("train").labels.items():
         require(
-            values.nunique() > 1,
-            f"{manifest.source}: {name} needs at least two different values in the train split",
+            values.nunique() > 1, f"{manifest.source}: {name} needs at least two different values in the train split"
         )
-    require(
-        manifest.split("val").labels.notna().any(axis=None),
-        f"{manifest.source} has no labels in the val split",
-    )
+    require(manifest.split("val").labels.notna().any(axis=None), f"{manifest.source} has no labels in the val split")
 
 
 def shuffled_chunks(count: int, size: int, key: Sequence[int]) -> list[np.ndarray]:
@@ -90,9 +86,7 @@ def shuffled_chunks(count: int, size: int, key: Sequence[int]) -> list[np.ndarra
 def measured_mean(loss: Callable[..., Tensor], predicted: Tensor, labels: Tensor) -> Tensor:
     """The mean of an elementwise loss over the labels that are not NaN."""
     seen = ~labels.isnan()
-    return (
-        loss(predicted.float(), labels.nan_to_num(), reduction="none") * seen
-    ).sum() / seen.sum().clamp_min(1)
+    return (loss(predicted.float(), labels.nan_to_num(), reduction="none") * seen).sum() / seen.sum().clamp_min(1)
 
 
 def bce(logit: Tensor, labels: Tensor) -> Tensor:

@@ -11,11 +11,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fundusfast.copula import CopulaFit, fit_copula
+from fundusfast.copula.fit import MIN_PATIENTS
 from fundusfast.data.augmentation import Augmentation
 from fundusfast.data.images import check_images
 from fundusfast.data.manifest import EYES, Manifest, read_manifest
 from fundusfast.data.patients import by_pair, pair_eyes, with_splits
-from fundusfast.copula.fit import MIN_PATIENTS
 from fundusfast.diagnostics import samples
 from fundusfast.errors import require
 from fundusfast.evaluation.metrics import Metrics
@@ -57,19 +57,12 @@ class OUCoViTMethod(Method):
         options: dict[str, Any] = {name: getattr(settings, name) for name in names}
         options["adapter"] = None if settings.adapter == "none" else settings.adapter
         options |= {"num_continuous": len(continuous), "num_binary": len(binary)}
-        self.model = OUCoViT(
-            settings.backbone, pretrained=settings.pretrained, memory=settings.memory, **options
-        )
+        self.model = OUCoViT(settings.backbone, pretrained=settings.pretrained, memory=settings.memory, **options)
         values = manifest.split("train").labels[continuous]
         self.model.set_label_scale(values.mean().tolist(), values.std().tolist())
-        scale = {
-            name: {"mean": float(values[name].mean()), "std": float(values[name].std())}
-            for name in continuous
-        }
+        scale = {name: {"mean": float(values[name].mean()), "std": float(values[name].std())} for name in continuous}
         preprocessing = preprocessing_for(self.model.backbone, settings)
-        self.config = RunConfig(
-            "oucovit", settings.backbone, options, preprocessing, continuous, binary, scale
-        )
+        self.config = RunConfig("oucovit", settings.backbone, options, preprocessing, continuous, binary, scale)
 
     def _require_fit_possible(self, val: Manifest) -> None:
         """Finds out now what `fit_copula` would refuse after the warm-up."""
@@ -78,24 +71,17 @@ class OUCoViTMethod(Method):
             for name, values in val.where(val.rows["eye"] == eye).labels.items():
                 where = f"{val.source}: {name} of the {eye} eye"
                 require(
-                    values.count() >= MIN_PATIENTS,
-                    f"{where} needs {MIN_PATIENTS} values in the val split {advice}",
+                    values.count() >= MIN_PATIENTS, f"{where} needs {MIN_PATIENTS} values in the val split {advice}"
                 )
                 require(values.nunique() > 1, f"{where} needs two different values in the val split {advice}")
         if self.settings.copula == "paper":
             y_continuous, _ = self._paired(val.labels.to_numpy(), pair_eyes(val))
             complete = (~np.isnan(y_continuous)).all(1) & (pair_eyes(val) >= 0).all(1)
-            require(
-                complete.sum() >= MIN_PATIENTS,
-                f"{val.source} needs {MIN_PATIENTS} complete val patients {advice}",
-            )
+            require(complete.sum() >= MIN_PATIENTS, f"{val.source} needs {MIN_PATIENTS} complete val patients {advice}")
 
     def _paired(self, values: np.ndarray, pairs: np.ndarray) -> list[np.ndarray]:
         """Per-image values -> their continuous and binary parts, a row per pair of eyes."""
-        return [
-            by_pair(part, pairs).astype(np.float32)
-            for part in np.hsplit(values, [len(self.settings.continuous)])
-        ]
+        return [by_pair(part, pairs).astype(np.float32) for part in np.hsplit(values, [len(self.settings.continuous)])]
 
     def batches(self, epoch: int) -> list[Batch]:
         train, seed = self.manifest.split("train"), self.settings.seed
@@ -124,32 +110,24 @@ class OUCoViTMethod(Method):
             return
         val = self.manifest.split("val")
         pairs = pair_eyes(val)
-        data = *self._paired(validate(), pairs), *self._paired(val.labels.to_numpy(), pairs)
-        fit = fit_copula(*data, method=settings.copula)
+        mean, logit = self._paired(validate(), pairs)
+        y_continuous, y_binary = self._paired(val.labels.to_numpy(), pairs)
+        fit = fit_copula(mean, logit, y_continuous, y_binary, settings.copula)
         self._record(fit)
         copula = CopulaLoss(fit.sigma, fit.gamma).to(self.model.label_std.device)
-        yield self._stage(
-            "copula", settings.epochs, lr, lambda images, labels: copula(*self.model(*images), *labels)
-        )
+        yield self._stage("copula", settings.epochs, lr, lambda images, labels: copula(*self.model(*images), *labels))
 
     def _record(self, fit: CopulaFit) -> None:
         self.config = replace(self.config, sigma=fit.sigma.tolist(), gamma=fit.gamma.tolist())
         order = [
-            f"{name} {eye}"
-            for names in (self.config.continuous, self.config.binary)
-            for eye in EYES
-            for name in names
+            f"{name} {eye}" for names in (self.config.continuous, self.config.binary) for eye in EYES for name in names
         ]
-        sigma, gamma = (
-            np.array2string(t.numpy(), precision=2, floatmode="fixed") for t in (fit.sigma, fit.gamma)
-        )
+        sigma, gamma = (np.array2string(t.numpy(), precision=2, floatmode="fixed") for t in (fit.sigma, fit.gamma))
         logger.info("Copula over %s: sigma %s, gamma\n%s", ", ".join(order), sigma, gamma)
 
     def _stage(self, name: str, epochs: int, lr: float, loss: Callable[..., Tensor]) -> Stage:
         optimizer = torch.optim.Adam([p for p in self.model.parameters() if p.requires_grad], lr, fused=True)
-        return Stage(
-            name, epochs, optimizer, lambda done: lr if done < self.settings.lr_drop else lr / 10, loss
-        )
+        return Stage(name, epochs, optimizer, lambda done: lr if done < self.settings.lr_drop else lr / 10, loss)
 
     def _empirical_loss(self, images: list[Tensor], labels: list[Tensor]) -> Tensor:
         mean, logit = self.model(*images)
@@ -158,10 +136,7 @@ class OUCoViTMethod(Method):
 
     def quality(self, metrics: Metrics) -> float:
         """Minus the sum of each label's standardised MSE or cross entropy."""
-        squared = [
-            (metrics[name]["mse"] or 0.0) / scale["std"] ** 2
-            for name, scale in self.config.label_scale.items()
-        ]
+        squared = [(metrics[name]["mse"] or 0.0) / scale["std"] ** 2 for name, scale in self.config.label_scale.items()]
         return -sum(squared) - sum(metrics[name]["ce"] or 0.0 for name in self.config.binary)
 
     def samples(self) -> list[samples.Sample]:

@@ -9,7 +9,7 @@ import torch
 
 from fundusfast.data.loader import Loader, choose_loader
 from fundusfast.diagnostics.accuracy import require_sound
-from fundusfast.diagnostics.machine import choose_device, choose_dtype, describe
+from fundusfast.diagnostics.machine import choose_device, choose_dtype, describe, name_of
 from fundusfast.evaluation.metrics import score
 from fundusfast.evaluation.predictions import predict, write_predictions
 from fundusfast.ops import use_backend
@@ -36,23 +36,13 @@ def train(settings: CdCLSettings | OUCoViTSettings) -> dict[str, Any]:
 
     machine = describe(device)
     sizes = ", ".join(f"{len(method.manifest.split(name))} {name}" for name in ("train", "val", "test"))
-    logger.info(
-        "%s images; %s, %s, %s loader",
-        sizes,
-        machine["device"],
-        str(dtype).removeprefix("torch."),
-        loader_name,
-    )
+    logger.info("%s images; %s, %s, %s loader", sizes, machine["device"], name_of(dtype), loader_name)
     method.model.to(device)
     trainer = Trainer(method, Loader(method.config.preprocessing, device, loader_name), dtype)
     with run_folder.claim(out, method.manifest), use_backend(settings.backend):
         trainer.fit()
         # Paths stay out of the record: they can name a patient or a person, and a model gets passed on.
-        record = {
-            name: value
-            for name, value in asdict(settings).items()
-            if name not in ("manifest", "source", "out")
-        }
+        record = {name: value for name, value in asdict(settings).items() if name not in ("manifest", "source", "out")}
         run_folder.save(out, method.model, replace(method.config, settings=record))
         metrics = {**_evaluate(method, trainer.loader, out), "history": trainer.history, "machine": machine}
         run_folder.write_json(out / "metrics.json", metrics)

@@ -30,9 +30,7 @@ def claim(run: Path, manifest: Manifest) -> Iterator[None]:
     """Writes `splits.csv`, which reserves the folder. If no model gets saved, the folder is free again."""
     require_unused(run)
     run.mkdir(parents=True, exist_ok=True)
-    write_table(
-        run / "splits.csv", {name: manifest.rows[name] for name in ("image", "patient", "split", "digest")}
-    )
+    write_table(run / "splits.csv", {name: manifest.rows[name] for name in ("image", "patient", "split", "digest")})
     try:
         yield
     finally:
@@ -43,9 +41,7 @@ def claim(run: Path, manifest: Manifest) -> Iterator[None]:
 def digests_seen(run: Path) -> set[str]:
     """Digests of the images that the run trained or validated on."""
     table, _ = read_table(run / "splits.csv")
-    require(
-        {"split", "digest"} <= set(table.columns), f"{run / 'splits.csv'} lacks its split or digest column"
-    )
+    require({"split", "digest"} <= set(table.columns), f"{run / 'splits.csv'} lacks its split or digest column")
     return set(table["digest"][table["split"] != "test"])
 
 
@@ -57,9 +53,7 @@ def write_json(path: Path, content: Any) -> None:
 def save(run: Path, model: nn.Module, config: RunConfig) -> None:
     weights = {name: tensor.detach().cpu().contiguous() for name, tensor in model.state_dict().items()}
     save_file(weights, run / "model.safetensors")
-    write_json(
-        run / "config.json", config.as_json()
-    )  # last, so that its presence means the weights are whole
+    write_json(run / "config.json", config.as_json())  # last, so that its presence means the weights are whole
 
 
 def load(run_folder: str | Path, device: torch.device | str = "cpu") -> Any:

@@ -36,15 +36,11 @@ class Settings:
         require(self.seed < 2**63, f"seed must be below 2^63, not {self.seed}")
         require(0 < self.lr < math.inf, f"lr must be above 0, not {self.lr}")
         fits = all(16 <= side <= MAX_IMAGE_SIDE for side in self.image_size or ())
-        require(
-            fits, f"image_size must be between 16 and {MAX_IMAGE_SIDE} pixels a side, not {self.image_size}"
-        )
+        require(fits, f"image_size must be between 16 and {MAX_IMAGE_SIDE} pixels a side, not {self.image_size}")
 
     def _at_least(self, **bounds: int) -> None:
         for name, bound in bounds.items():
-            require(
-                getattr(self, name) >= bound, f"{name} must be at least {bound}, not {getattr(self, name)}"
-            )
+            require(getattr(self, name) >= bound, f"{name} must be at least {bound}, not {getattr(self, name)}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,7 +88,4 @@ class OUCoViTSettings(Settings):
         super().__post_init__()
         self._at_least(warmup_epochs=1, lr_drop=1, rank=1, adapter_width=1)
         require(bool(self.continuous or self.binary), "name at least one continuous or binary label")
-        require(
-            self.final_lr is None or 0 < self.final_lr < math.inf,
-            f"final_lr must be above 0, not {self.final_lr}",
-        )
+        require(self.final_lr is None or 0 < self.final_lr < math.inf, f"final_lr must be above 0, not {self.final_lr}")

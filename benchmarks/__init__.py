@@ -1,0 +1,1 @@
+"""Benchmarks and the GPU check. Run them from the top of the checkout, with `python -m`."""

@@ -1,0 +1,89 @@
+"""Compiles the kernels as the ops would launch them, for a card that need not be here. Prints JSON lines.
+
+python -m tests.compile_ahead ARCH [all]
+
+Run it without TRITON_INTERPRET.
+"""
+
+import itertools
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from unittest import mock
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, make_backend
+from triton.runtime.jit import create_function_from_signature
+
+from fundusfast.diagnostics import samples
+from fundusfast.kernels import tiles
+from fundusfast.ops import support
+
+# dtype, autocast, channels, rank, adapter width, dropout. The papers' setting, then the most registers.
+CASES = [
+    (torch.bfloat16, True, 768, 8, 1, 0.0),
+    (torch.float16, False, 333, 64, 64, 0.1),
+    (torch.float32, False, 768, 64, 64, 0.1),
+]
+ALL_CASES = [
+    (*precision, channels, *thin, dropout)
+    for precision, channels, thin, dropout in itertools.product(
+        [(torch.bfloat16, True), (torch.float16, False), (torch.float32, False)],
+        [768, 333],
+        [(8, 1), (17, 33), (64, 64)],
+        [0.0, 0.1],
+    )
+]
+
+
+def launches(dtype, autocast, channels, rank, width, dropout):
+    shape, calls = (2, 197, channels), []
+    chosen = [
+        samples.lap((1, channels, 16, 21), 4, channels_last=not dropout),
+        samples.qkv(shape, rank, "qv", dropout),
+        samples.projection(shape, rank, width, dropout=dropout),
+    ]
+
+    def record(kernel, programs, *arguments, **constants):
+        calls.append((kernel, arguments, constants))
+
+    with mock.patch.object(tiles, "launch", record), mock.patch.object(support, "why_not", return_value=None):
+        for sample in chosen:
+            sample.to("cpu", dtype, autocast).results("kernels")
+    return calls
+
+
+def compile_for(target, kernel, arguments, constants):
+    """Triton's own binder specialises on alignment and on ones, exactly as at a launch."""
+    backend = make_backend(target)
+    bound = create_function_from_signature(kernel.signature, kernel.params, backend)(*arguments, **constants)
+    options, signature, constexprs, attrs = kernel._pack_args(backend, constants, *bound)
+    return triton.compile(ASTSource(kernel, signature, constexprs, attrs), target, options.__dict__)
+
+
+def resources(compiled):
+    with tempfile.NamedTemporaryFile() as cubin:
+        cubin.write(compiled.asm["cubin"])
+        cubin.flush()
+        report = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
+    used = {name.lower(): int(value) for name, value in re.findall(r"(REG|STACK|LOCAL):(\d+)", report)}
+    ptx = compiled.asm["ptx"]
+    features = {"tf32": "tf32" in ptx, "tensor_cores": "mma" in ptx, "atomics": bool(re.search(r"\b(atom|red)\.", ptx))}
+    return used | features | {"shared": compiled.metadata.shared}
+
+
+if __name__ == "__main__":
+    card = GPUTarget("cuda", int(sys.argv[1]), 32)
+    for case in ALL_CASES if sys.argv[2:] == ["all"] else CASES:
+        for kernel, arguments, constants in launches(*case):
+            name = f"{kernel.fn.__module__}.{kernel.fn.__name__}"
+            print(
+                json.dumps(
+                    {"kernel": name, "case": str(case), **resources(compile_for(card, kernel, arguments, constants))}
+                ),
+                flush=True,
+            )

@@ -1,0 +1,33 @@
+"""What several test files use."""
+
+import timm
+import torch
+
+DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+
+
+def small_vit(**options):
+    options = {"img_size": 32, "patch_size": 8, "embed_dim": 24, "depth": 2, "num_heads": 2, "num_classes": 0} | options
+    return timm.models.VisionTransformer(**options)
+
+
+def small_cnn():
+    return timm.create_model("test_efficientnet", num_classes=0, drop_path_rate=0.2)
+
+
+def perturbed(model):
+    """Moves what trains off its starting point, where LoRA and the adapters do nothing."""
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.requires_grad:
+                parameter.add_(0.05 * torch.randn_like(parameter))
+    return model
+
+
+def outputs_and_gradients(model, *inputs):
+    torch.manual_seed(1)
+    model.zero_grad()
+    out = model(*inputs)
+    out = torch.cat(out, 1) if isinstance(out, tuple) else out
+    out.square().sum().backward()
+    return out.detach(), {name: p.grad.clone() for name, p in model.named_parameters() if p.requires_grad}

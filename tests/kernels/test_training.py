@@ -1,0 +1,78 @@
+"""Small models, trained on the kernels and on plain PyTorch."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import fundusfast as ff
+from tests.helpers import DEVICE, outputs_and_gradients, perturbed, small_cnn, small_vit
+
+
+def curve(model, loss, backend, optimizer, steps=12):
+    model, losses = copy.deepcopy(model).to(DEVICE), []
+    optimizer = optimizer([p for p in model.parameters() if p.requires_grad])
+    torch.manual_seed(1)
+    with ff.use_backend(backend):
+        for _ in range(steps):
+            losses.append(loss(model))
+            optimizer.zero_grad()
+            losses[-1].backward()
+            optimizer.step()
+    return torch.stack(losses).detach()
+
+
+@pytest.mark.parametrize("backend", ["kernels", "auto"])
+def test_oucovit_has_the_same_loss_curve(backend):
+    model = ff.OUCoViT(small_vit(), rank=4, lora_dropout=0.1, adapter_width=3)
+    left, right = torch.randn(2, 3, 3, 32, 32, device=DEVICE)
+    labels = torch.randn(3, 2, device=DEVICE), torch.tensor([[0, 1], [1, torch.nan], [0, 0]], device=DEVICE)
+    copula = ff.nn.CopulaLoss([1.0, 0.8], 0.4 + 0.6 * torch.eye(4)).to(DEVICE)
+    fused, plain = (
+        curve(model, lambda m: copula(*m(left, right), *labels), name, lambda p: torch.optim.Adam(p, 1e-2))
+        for name in (backend, "reference")
+    )
+    assert plain[-1] < 0.7 * plain[0]
+    torch.testing.assert_close(fused, plain, rtol=1e-4, atol=0)
+
+
+def test_cdcl_has_the_same_loss_curve():
+    model = ff.CdCL(small_cnn(), 2, ratio=2)
+    images, labels = torch.randn(4, 3, 96, 128, device=DEVICE), torch.eye(2, device=DEVICE).repeat(2, 1)
+    fused, plain = (
+        curve(
+            model,
+            lambda m: F.binary_cross_entropy_with_logits(m(images), labels),
+            name,
+            lambda p: torch.optim.SGD(p, 0.05, 0.9),
+        )
+        for name in ("kernels", "reference")
+    )
+    assert plain[-1] < 0.7 * plain[0]
+    torch.testing.assert_close(fused, plain, rtol=1e-3, atol=0)
+
+
+@pytest.mark.parametrize("memory", ["normal", "low"])
+def test_oucovit_compiles_to_one_graph_with_inductor(memory):
+    torch.compiler.reset()
+    model = perturbed(ff.OUCoViT(small_vit(depth=1), rank=4, lora_dropout=0.1, memory=memory)).to(DEVICE)
+    images = torch.randn(2, 3, 3, 32, 32, device=DEVICE)
+    with ff.use_backend("kernels"):
+        expected = outputs_and_gradients(model, *images)
+        model.compile(fullgraph=True, options={"fallback_random": True})  # for eager mode's dropout masks
+        torch.testing.assert_close(outputs_and_gradients(model, *images), expected, rtol=1e-4, atol=1e-4)
+
+
+def test_eyes_stay_apart_under_checkpointing():
+    """Two forward passes before one backward: a block that remembered the eye would recompute the wrong one."""
+    found = []
+    for memory in ("normal", "low"):
+        torch.manual_seed(0)
+        model = perturbed(ff.OUCoViT(small_vit(), rank=2, lora_dropout=0.1, memory=memory)).to(DEVICE)
+        images = torch.randn(2, 3, 32, 32, device=DEVICE)
+        with ff.use_backend("kernels"):
+            means = [model.forward_eyes(images, torch.full((2,), eye, device=DEVICE))[0] for eye in (0, 1)]
+        (means[0] - 2 * means[1]).sum().backward()  # outside the block, which the recomputation must not notice
+        found.append([p.grad for p in model.parameters() if p.requires_grad])
+    torch.testing.assert_close(*found, rtol=1e-6, atol=1e-7)

@@ -1,0 +1,222 @@
+"""The commands, as a user runs them."""
+
+import json
+import logging
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import fundusfast as ff
+from fundusfast.cli.main import main
+from fundusfast.data.loader import has_dali
+from fundusfast.data.synthetic import draw_both_eyes, draw_diseases
+from fundusfast.errors import InputError
+
+COMMON = ("--no-pretrained", "--image-size", "32x48", "--epochs", 1, "--batch-size", 16)
+OUCOVIT = ("--continuous", "AL", "--binary", "HM", "--backbone", "test_vit", "--warmup-epochs", 1, *COMMON)
+CDCL = ("--labels", "DR, AMD", "--backbone", "test_efficientnet", *COMMON)
+
+
+def run(*arguments):
+    """The exit status: 0, another number, or the error message."""
+    logger = logging.getLogger("fundusfast")
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit) as exit:  # noqa: PT012
+        patch.setattr(sys, "argv", ["fundusfast", *map(str, arguments)])
+        for name in ("handlers", "propagate"):
+            patch.setattr(logger, name, getattr(logger, name))
+        main()
+    return exit.value.code
+
+
+def read(path):
+    return json.loads(path.read_text()) if path.suffix == ".json" else pd.read_csv(path, dtype={"patient": str})
+
+
+@pytest.fixture(scope="module")
+def eyes(tmp_path_factory):
+    """Some patients have one eye, and some labels are missing."""
+    path = draw_both_eyes(tmp_path_factory.mktemp("eyes"), 90)
+    table = read(path).drop(index=[0, 13, 50])
+    table.loc[[5, 20], "AL"] = None
+    table.to_csv(path, index=False)
+    return path
+
+
+@pytest.fixture(scope="module")
+def fields(tmp_path_factory):
+    return [draw_diseases(tmp_path_factory.mktemp("field"), 25, wide) for wide in (True, False)]
+
+
+@pytest.fixture(scope="module")
+def trained(eyes, tmp_path_factory):
+    out = tmp_path_factory.mktemp("run")
+    assert run("train", "oucovit", eyes, *OUCOVIT, "--out", out) == 0
+    return out
+
+
+def test_oucovit_run_folder(trained):
+    config, metrics = read(trained / "config.json"), read(trained / "metrics.json")
+    splits, predictions = read(trained / "splits.csv"), read(trained / "predictions.csv")
+    assert [epoch["stage"] for epoch in metrics["history"]] == ["warm-up", "copula"]
+    assert (np.shape(config["sigma"]), np.shape(config["gamma"])) == ((2,), (4, 4))
+    assert list(predictions) == ["image", "patient", "eye", "AL", "HM"]
+    assert predictions["image"].tolist() == splits["image"][splits["split"] == "test"].tolist()
+    assert predictions["AL"].between(20, 30).all()
+    assert splits.groupby("patient")["split"].nunique().max() == 1
+    assert str(trained.parent) not in json.dumps([config, metrics])
+
+
+def test_metrics_are_those_of_the_predictions(trained, eyes):
+    test = read(trained / "metrics.json")["test"]
+    both = read(trained / "predictions.csv").merge(read(eyes), on="image", suffixes=("", "_true"))
+    assert test["AL"]["mae"] == pytest.approx((both["AL"] - both["AL_true"]).abs().mean(), rel=1e-4)
+    sick, well = (both["HM"][both["HM_true"] == label].to_numpy() for label in (1, 0))
+    assert test["HM"]["auc"] == pytest.approx((sick[:, None] > well).mean(), abs=0.01)
+    assert test["HM"]["ce"] == pytest.approx(-np.log([*sick, *(1 - well)]).mean(), rel=1e-4)
+
+
+def test_evaluate_leaves_out_the_patients_that_the_run_saw(trained, eyes, capsys):
+    assert run("evaluate", trained, eyes, "--json") == 0
+    for name, label in json.loads(capsys.readouterr().out).items():
+        assert label == pytest.approx(read(trained / "metrics.json")["test"][name], rel=1e-4)
+    assert run("evaluate", trained, eyes, "--split", "all") == 0
+    assert "177" in capsys.readouterr().out
+
+
+def test_predict_from_a_manifest_or_files(trained, eyes, tmp_path):
+    assert run("predict", trained, eyes, "--out", tmp_path / "all.csv") == 0
+    everything, test = (read(path).set_index("image") for path in (tmp_path / "all.csv", trained / "predictions.csv"))
+    pd.testing.assert_frame_equal(everything.loc[test.index], test, rtol=1e-4)
+    image = "images/0003_right.jpg"
+    assert "needs each image's eye" in run("predict", trained, eyes.parent / image, "--out", tmp_path / "one.csv")
+    assert run("predict", trained, eyes.parent / image, "--eye", "OD", "--out", tmp_path / "one.csv") == 0
+    assert read(tmp_path / "one.csv")["AL"].item() == pytest.approx(everything["AL"][image], rel=1e-5)
+    assert "already exists" in run("predict", trained, eyes, "--out", tmp_path / "one.csv")
+
+
+def test_a_seed_decides_the_run_in_either_memory_mode(trained, eyes, tmp_path):
+    assert run("train", "oucovit", eyes, *OUCOVIT, "--memory", "low", "--out", tmp_path) == 0
+    torch.testing.assert_close(load_file(tmp_path / "model.safetensors"), load_file(trained / "model.safetensors"))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        ("--copula", "none", "--adapter", "none", "--backend", "reference"),
+        ("--copula", "paper", "--adapter", "before_fc", "--precision", "fp16", "--targets", "k"),
+        ("--binary", "", "--adapter", "after_embedding", "--loader", "dali" if has_dali() else "torch"),
+    ],
+)
+def test_oucovit_ablations(eyes, tmp_path, options):
+    labels = OUCOVIT[:2] + OUCOVIT[4:] if "--binary" in options else OUCOVIT
+    assert run("train", "oucovit", eyes, *labels, *options, "--out", tmp_path) == 0
+    model = ff.load(tmp_path)
+    assert not model.training
+    assert (model.config.gamma is None) == (options[1] == "none")
+    assert all(block.adapter is None for block in model.blocks)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [("--loader", "dali" if has_dali() else "torch"), ("--no-scale-bias-correction",), ("--no-global-branch",), None],
+)
+def test_cdcl_and_its_ablations(fields, tmp_path, options):
+    options = () if options is None else ("--source", fields[1], *options)
+    assert run("train", "cdcl", fields[0], *CDCL, *options, "--out", tmp_path / "run") == 0
+    assert set(read(tmp_path / "run" / "metrics.json")["test"]) == {"DR", "AMD"}
+    assert run("predict", tmp_path / "run", fields[1].parent, "--out", tmp_path / "p.csv") == 0
+    assert read(tmp_path / "p.csv")["DR"].between(0, 1).sum() == 50
+
+
+def test_held_out_patients_never_enter_through_the_source(fields, tmp_path, capsys):
+    assert run("train", "cdcl", fields[0], *CDCL, "--source", fields[0], "--out", tmp_path) == 0
+    assert "Left out 20 source images" in capsys.readouterr().err
+
+
+def test_an_existing_run_is_never_touched(trained, eyes):
+    before = {path.name: path.read_bytes() for path in trained.iterdir()}
+    assert "already exists" in run("train", "oucovit", eyes, *OUCOVIT, "--out", trained)
+    assert {path.name: path.read_bytes() for path in trained.iterdir()} == before
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (("--binary", "glaucoma"), "no column 'glaucoma'"),
+        (("--image-size", "big"), "--image-size must be"),
+        (("--epochs", 0), "epochs must be at least 1"),
+        (("--lr", "nan"), "lr must be above 0"),
+        (("--backbone", "vit_nonesuch"), "cannot load the backbone"),
+        (("--backbone", "resnet18"), "backbone 'resnet18'"),
+        (("--device", "cuda:99"), "no device cuda:99"),
+        (("--lr", 1e30), "not finite"),
+    ],
+)
+def test_a_failed_run_says_why_and_leaves_its_folder_free(eyes, tmp_path, options, message):
+    assert message in run("train", "oucovit", eyes, *OUCOVIT, *options, "--out", tmp_path)
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_too_few_patients_for_the_copula_are_refused_before_training(tmp_path):
+    message = run("train", "oucovit", draw_both_eyes(tmp_path, 15), *OUCOVIT, "--out", tmp_path / "run")
+    assert "--copula none" in message
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "message"),
+    [
+        (
+            "config.json",
+            lambda text: text.replace(b'"format_version": 1', b'"format_version": 99'),
+            "format version 99",
+        ),
+        ("config.json", lambda text: text[:50], "is damaged"),
+        ("config.json", lambda text: text.replace(b'"rank": 8', b'"rank": 4'), "size mismatch"),
+        ("model.safetensors", lambda data: data[:1000], "cannot load"),
+    ],
+)
+def test_a_damaged_run_folder_is_refused(trained, tmp_path, name, change, message):
+    shutil.copytree(trained, tmp_path / "run")
+    (tmp_path / "run" / name).write_bytes(change((trained / name).read_bytes()))
+    with pytest.raises(InputError, match=message):
+        ff.load(tmp_path / "run")
+
+
+def stored_run(fixture, folder):
+    """A run folder from a fixture's config and key list. The weights are a formula, to keep the fixture small."""
+    (folder / "config.json").write_text(json.dumps(fixture["config"]))
+    weights = {}
+    for i, (name, shape) in enumerate(fixture["shapes"].items()):
+        wave = 0.1 * torch.sin(i + torch.arange(int(np.prod(shape))).double() ** 1.5).float().view(shape)
+        weights[name] = wave + (len(shape) == 1 and name.endswith(("weight", "running_var", "std")))
+    save_file(weights, folder / "model.safetensors")
+    model, images = ff.load(folder), torch.linspace(-2, 2, 3 * 32 * 48).view(1, 3, 32, 48)
+    return model(images) if fixture["config"]["method"] == "cdcl" else torch.cat(model(images, -images), 1)
+
+
+@pytest.mark.parametrize("path", sorted((Path(__file__).parent / "fixtures").glob("*.json")), ids=lambda p: p.stem)
+def test_released_formats_still_open(path, tmp_path):
+    torch.testing.assert_close(stored_run(read(path), tmp_path), torch.tensor(read(path)["outputs"]))
+
+
+def test_doctor_names_each_backend_and_why(capsys):
+    assert run("doctor", "--device", "cpu") == 0
+    lines = {line.split()[0]: line for line in capsys.readouterr().out.splitlines() if line.strip()}
+    assert all(
+        " ok " in lines[op] for op in ("lap_flatten", "lora_qkv", "lora_proj_adapter", "log_ndtr2", "copula_nll")
+    )
+    assert "PyTorch" in lines["lap_flatten"]
+    assert "Triton" in lines["lap_flatten"]
+    assert "C++" in lines["copula_nll"]
+
+
+def test_demo_beats_the_constant_predictor(capsys):
+    assert run("demo") == 0
+    assert "speed-up" in capsys.readouterr().out
