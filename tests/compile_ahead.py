@@ -26,7 +26,7 @@ from fundusfast.ops import support
 # dtype, autocast, channels, rank, adapter width, dropout. The papers' setting, then the most registers.
 CASES = [
     (torch.bfloat16, True, 768, 8, 1, 0.0),
-    (torch.float16, False, 333, 64, 64, 0.1),
+    (torch.float16, True, 333, 17, 33, 0.1),
     (torch.float32, False, 768, 64, 64, 0.1),
 ]
 ALL_CASES = [

@@ -107,9 +107,9 @@ def oucovit(
 
 
 def _train(kind: type[CdCLSettings | OUCoViTSettings], options: dict[str, Any]) -> None:
-    lists = {name: _names(options[name]) for name in ("labels", "continuous", "binary", "targets") if name in options}
     options = {**options, "image_size": _size(options["image_size"])}
-    options.update(lists)
+    for name in options.keys() & {"labels", "continuous", "binary", "targets"}:
+        options[name] = _names(options[name])
     settings = kind(**options)
     from fundusfast.training.run import train
 

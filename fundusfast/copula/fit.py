@@ -14,7 +14,7 @@ from fundusfast.reference.copula import probit_of_logit
 
 MIN_PATIENTS = 10
 MIN_EIGENVALUE = 1e-4
-DEFAULT_PENALTY = 2.0  # chosen by benchmarks/copula_penalty.py
+DEFAULT_PENALTY = 4.0  # chosen by benchmarks/copula_penalty.py
 
 
 @dataclass(frozen=True)

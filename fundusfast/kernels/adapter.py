@@ -168,7 +168,11 @@ def finish_projection(
     )
     small = [t if t is None else t.contiguous() for t in (eye, lora_a, lora_b, as_bytes(keep), *adapter)]
     sizes = {"E": eyes, "K": features, "D": channels, "R": rank, "W": width}
-    blocks = {"BLOCK_R": dot_size(rank), "BLOCK_W": dot_size(width), **row_tiles(x.dtype)}
+    blocks = {
+        "BLOCK_R": dot_size(rank),
+        "BLOCK_W": dot_size(width),
+        **row_tiles(x.dtype, max(rank, width), features, channels),
+    }
     arguments = (projected, x, residual, *small, *outputs, lora_scale, adapter_scale, tokens)
     tiles.launch(_forward, images * cdiv(tokens, blocks["BLOCK_M"]), *arguments, **sizes, **blocks)
     return outputs
@@ -188,7 +192,7 @@ def adapter_backward(
     d_residual, d_down = d_hidden.new_empty(d_hidden.shape), active.new_empty(active.shape)
     d_projected = None if active.dtype == d_hidden.dtype else active.new_empty(d_hidden.shape)
     small = [t.contiguous() for t in (eye, down_weight, up_weight)]
-    blocks = {"BLOCK_W": dot_size(width), **row_tiles(active.dtype)}
+    blocks = {"BLOCK_W": dot_size(width), **row_tiles(active.dtype, width, channels)}
     arguments = (d_hidden, d_adapted, active, *small, d_residual, d_projected, d_down, scale, tokens)
     programs = images * cdiv(tokens, blocks["BLOCK_M"])
     tiles.launch(_backward, programs, *arguments, E=eyes, D=channels, W=width, **blocks)

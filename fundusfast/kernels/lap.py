@@ -159,7 +159,7 @@ def lap_forward(features: Tensor, tokens: Tensor, mean: Tensor, ratio: float) ->
     flat = features.flatten(2)  # a view of NCHW and of channels-last maps
     blocks = {"BLOCK_T": min(64, tiles.dot_size(sizes["T"])), "BLOCK_P": 32, "BLOCK_C": 32}
     programs = len(flat) * cdiv(sizes["C"], blocks["BLOCK_C"]) * cdiv(sizes["T"], blocks["BLOCK_T"])
-    tiles.launch(_forward, programs, flat, tokens, mean, *flat.stride(), **sizes, **blocks, num_warps=4)
+    tiles.launch(_forward, programs, flat, tokens, mean, *flat.stride(), **sizes, **blocks, **tiles.OPTIONS)
 
 
 def lap_backward(d_features: Tensor, d_tokens: Tensor, d_mean: Tensor, ratio: float) -> None:
@@ -169,4 +169,4 @@ def lap_backward(d_features: Tensor, d_tokens: Tensor, d_mean: Tensor, ratio: fl
     blocks = {"BLOCK_T": 16 if flat.dtype == torch.float32 else 32, "BLOCK_P": 64, "BLOCK_C": 64}
     programs = len(flat) * cdiv(sizes["C"], blocks["BLOCK_C"]) * cdiv(flat.shape[2], blocks["BLOCK_P"])
     grads = d_tokens.contiguous(), d_mean.contiguous()
-    tiles.launch(_backward, programs, flat, *grads, *flat.stride(), **sizes, **blocks, num_warps=4)
+    tiles.launch(_backward, programs, flat, *grads, *flat.stride(), **sizes, **blocks, **tiles.OPTIONS)

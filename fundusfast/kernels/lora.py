@@ -13,9 +13,15 @@ from fundusfast.kernels.tiles import cdiv, dot, dot_size, load_matrix, narrow, p
 ROWS_PER_PARTIAL = 256
 
 
-def row_tiles(dtype: torch.dtype) -> dict[str, Any]:
-    """Tiles of the kernels that walk along rows. Float32 products take no tensor cores, and more registers."""
-    return {"BLOCK_M": 32, "BLOCK_N": 32 if dtype == torch.float32 else 64, "num_warps": 4, "num_stages": 2}
+def row_tiles(dtype: torch.dtype, thin: int, *widths: int) -> dict[str, Any]:
+    """Tiles of the kernels that walk along rows of these widths, chosen so that no register spills.
+
+    Float32 products take no tensor cores, and unaligned rows are loaded one element at a time, so both get
+    smaller tiles. The usual case spills nothing under ptxas's own budget, which fits more programs on an SM.
+    """
+    columns = 64 >> ((dtype == torch.float32) + any(width % 16 for width in widths))
+    options = tiles.OPTIONS | ({"maxnreg": None} if columns == 64 and thin <= 16 else {})
+    return {"BLOCK_M": 16 if dtype == torch.float32 else 32, "BLOCK_N": columns, **options}
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -143,7 +149,7 @@ def add_low_rank(
     weights = (down.contiguous(), up.contiguous()) if transposed else (down, up)
     strides = (*x.stride()[:2], *((0, 0) if out is None else out.stride()[:2]))
     sizes = {"G": groups, "K": width, "N": up.shape[1], "R": rank, "BLOCK_R": dot_size(rank)}
-    blocks = row_tiles(x.dtype)
+    blocks = row_tiles(x.dtype, rank, width, up.shape[1])
     arguments = (x, *weights, as_bytes(keep_x), as_bytes(keep_out), thin, out, scale, rows, *strides)
     programs = cdiv(rows, blocks["BLOCK_M"])
     tiles.launch(_add_low_rank, programs, *arguments, TRANSPOSED=transposed, **sizes, **blocks)
@@ -157,7 +163,7 @@ def thin_product(thin: Tensor, wide: Tensor, keep: Tensor | None = None, sums: b
     chunks = cdiv(rows, ROWS_PER_PARTIAL)
     partials = wide.new_empty(chunks, groups, rank + sums, width, dtype=torch.float32)
     sizes = {"N": width, "R": rank, "SUMS": int(sums), "CHUNK": ROWS_PER_PARTIAL, "BLOCK_R": dot_size(rank)}
-    blocks = row_tiles(thin.dtype)
+    blocks = row_tiles(thin.dtype, rank, width)
     arguments = (thin, wide, as_bytes(keep), partials, groups, rows, *wide.stride()[:2])
     programs = chunks * groups * cdiv(width, blocks["BLOCK_N"])
     tiles.launch(_thin_product, programs, *arguments, **sizes, **blocks)

@@ -8,6 +8,8 @@ import triton.language as tl
 
 # Triton's interpreter truncates casts to bfloat16 and multiplies its raw bits; `narrow` and `dot` make up for it.
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+# Without `maxnreg`, ptxas now and then spills a few words to fit one more program on an SM.
+OPTIONS: dict[str, Any] = {"num_warps": 4, "num_stages": 2, "maxnreg": 255}
 
 
 def launch(kernel: Any, programs: int, *arguments: Any, **constants: Any) -> None:

@@ -121,7 +121,11 @@ class DualAdaptBlock(nn.Module):
         random = self.attn.proj_drop.p > 0 or not isinstance(self.drop_path1, nn.Identity)
         if adapter is not None and isinstance(self.ls1, nn.Identity) and not (random and self.training):
             pair: tuple[Tensor | None, Tensor | None] = (None, None) if lora is None else (lora.a, lora.b)
-            options = {"lora_scale": self.lora_scale, "adapter_scale": adapter.scale, "dropout": dropout}
+            options: dict[str, Any] = {
+                "lora_scale": self.lora_scale,
+                "adapter_scale": adapter.scale,
+                "dropout": dropout,
+            }
             return ops.lora_proj_adapter(x, residual, eye, proj.weight, proj.bias, *pair, *adapter.tensors(), **options)
         if lora is None:
             x = proj(x)

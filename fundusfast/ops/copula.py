@@ -47,7 +47,7 @@ def copula_nll(
         exact = at_least_float32(mean, logit, y_continuous)
         losses = _forward(*(t.to(exact) for t in data), *parameters)[0]
     else:
-        losses = reference.copula_nll(log_ndtr2, *(t.double() for t in data), *parameters)
+        losses = reference.copula_nll(log_ndtr2, *(t.double() for t in (*data, *parameters)))
     return (losses if reduction == "none" else losses.sum() if reduction == "sum" else losses.mean()).to(dtype)
 
 
