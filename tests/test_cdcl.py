@@ -78,6 +78,14 @@ def test_every_parameter_trains(backbone, ablation):
     assert [name for name, gradient in gradients.items() if not gradient.any()] == []
 
 
+def test_averaged_flips_make_predictions_symmetric():
+    model, images = ff.CdCL(small_cnn(), 2, average_flips=True).eval(), torch.randn(2, 3, 64, 96)
+    averaged = model(images)
+    torch.testing.assert_close(model(images.flip(3)), averaged)
+    model.average_flips = False
+    torch.testing.assert_close(sum(model(images.flip(axes)) for axes in ([], [2], [3], [2, 3])) / 4, averaged)
+
+
 def test_low_memory_gives_the_same_step_and_statistics():
     found = []
     for memory in ("normal", "low"):

@@ -124,7 +124,12 @@ def test_oucovit_ablations(eyes, tmp_path, options):
 
 @pytest.mark.parametrize(
     "options",
-    [("--loader", "dali" if has_dali() else "torch"), ("--no-scale-bias-correction",), ("--no-global-branch",), None],
+    [
+        ("--loader", "dali" if has_dali() else "torch"),
+        ("--no-scale-bias-correction",),
+        ("--no-global-branch", "--average-flips", "--ema", 0.9),
+        None,
+    ],
 )
 def test_cdcl_and_its_ablations(fields, tmp_path, options):
     options = () if options is None else ("--source", fields[1], *options)

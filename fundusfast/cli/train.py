@@ -21,6 +21,7 @@ ImageSize = Annotated[str | None, Option(help="Pixels: a side, or HEIGHTxWIDTH."
 Rate = Annotated[float, Option(help="Learning rate.")]
 Pretrained = Annotated[bool, Option(help="Start from the backbone's published weights.")]
 Augment = Annotated[bool, Option(help="Warp and recolour the training images.")]
+Ema = Annotated[float, Option(help="Keep a moving average of the weights, with this decay a step; 0 is off.")]
 Seed = Annotated[int, Option(help="Of the weights, order, augmentation and dropout.")]
 SplitSeed = Annotated[int, Option(help="Of the 6:2:2 split by patient, if the manifest has no split column.")]
 Memory = Annotated[
@@ -53,8 +54,10 @@ def cdcl(
     mixup: Annotated[float, _method("The target image's share of a mixup.")] = CdCLSettings.mixup,
     scale_bias_correction: Annotated[bool, _method("Classify the corrected local features.")] = True,
     global_branch: Annotated[bool, _method("Classify the global average.")] = True,
+    average_flips: Annotated[bool, _method("Predict from four mirrored views of each image.")] = False,
     pretrained: Pretrained = Settings.pretrained,
     augment: Augment = Settings.augment,
+    ema: Ema = Settings.ema,
     seed: Seed = Settings.seed,
     split_seed: SplitSeed = Settings.split_seed,
     memory: Memory = Settings.memory,
@@ -94,6 +97,7 @@ def oucovit(
     ] = OUCoViTSettings.copula,
     pretrained: Pretrained = Settings.pretrained,
     augment: Augment = Settings.augment,
+    ema: Ema = Settings.ema,
     seed: Seed = Settings.seed,
     split_seed: SplitSeed = Settings.split_seed,
     memory: Memory = Settings.memory,

@@ -2,6 +2,7 @@
 
 from typing import Any, cast
 
+import torch
 from torch import Tensor, nn
 
 from fundusfast.errors import InputError, require
@@ -17,6 +18,7 @@ class CdCL(nn.Module):
     `model(images)` gives logits (B, num_classes). `backbone` is a timm name, or a module with `num_features`
     and a `forward_features()` that returns (B, C, H, W). `ratio` is the paper's r: 3 for wide-field images,
     4 for ultra-wide-field ones. `scale_bias_correction=False` and `global_branch=False` are its ablations.
+    With `average_flips`, eval mode averages the logits of an image and its three mirror images.
     """
 
     def __init__(
@@ -29,6 +31,7 @@ class CdCL(nn.Module):
         *,
         scale_bias_correction: bool = True,
         global_branch: bool = True,
+        average_flips: bool = False,
         num_heads: int = 8,
         drop_rate: float = 0.2,
         drop_path_rate: float = 0.2,
@@ -47,6 +50,7 @@ class CdCL(nn.Module):
 
         self.dim = dim = cast(int, backbone.num_features)
         self.global_branch = global_branch
+        self.average_flips = average_flips
         self.pool = LocalAveragePool(ratio, return_mean=True)
         self.correction = (
             ScaleBiasCorrection(dim, num_heads=num_heads, drop=drop_rate) if scale_bias_correction else None
@@ -55,7 +59,11 @@ class CdCL(nn.Module):
         self.head = head(dim, num_classes, drop=drop_rate)
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.forward_head(self.backbone.forward_features(images))
+        logits = self.forward_head(self.backbone.forward_features(images))
+        if self.training or not self.average_flips:
+            return logits
+        mirrored = [self.forward_head(self.backbone.forward_features(images.flip(axes))) for axes in ([2], [3], [2, 3])]
+        return torch.stack([logits, *mirrored]).mean(0)
 
     def forward_head(self, features: Tensor) -> Tensor:
         """The backbone's map (B, C, H, W) -> logits."""

@@ -137,7 +137,7 @@ def _forward(
         out = F.linear(x, weight, bias)
         targets, shared = _targets(_rows(out), parts, lora_b.shape[1]), _rows(x).expand(len(parts), -1, -1)
         thin = leaves("lora", kernel).add_low_rank(targets, shared, lora_a, lora_b, scale, _mask_rows(keep))
-    return out, thin
+    return out.detach(), thin  # F.linear returns a view, which autograd would not let the caller change in place
 
 
 @_forward.register_fake

@@ -38,9 +38,8 @@ class CdCLMethod(Method):
         self.mixup = None if self.source is None else settings.mixup
         self.images_per_step = settings.batch_size * (1 if self.source is None else 2)
 
-        options: dict[str, Any] = {
-            name: getattr(settings, name) for name in ("ratio", "scale_bias_correction", "global_branch")
-        }
+        names = ("ratio", "scale_bias_correction", "global_branch", "average_flips")
+        options: dict[str, Any] = {name: getattr(settings, name) for name in names}
         options["num_classes"] = len(settings.labels)
         self.model = CdCL(settings.backbone, pretrained=settings.pretrained, memory=settings.memory, **options)
         preprocessing = preprocessing_for(self.model.backbone, settings)
@@ -64,7 +63,7 @@ class CdCLMethod(Method):
         chunks = shuffled_chunks(len(domains[0]), self.settings.batch_size, [seed, epoch])
         batches = [Batch([], []) for _ in chunks]
         for stream, domain in enumerate(domains):
-            paths, labels, chosen = (domain.paths, domain.labels.to_numpy(np.float32), np.arange(len(domains[0])))
+            paths, labels, chosen = domain.paths, domain.labels.to_numpy(np.float32), np.arange(len(domains[0]))
             if stream:  # the source image of each target image
                 chosen = np.resize(np.random.default_rng([seed, epoch, 3]).permutation(len(domain)), len(chosen))
             for batch, chunk in zip(batches, chunks, strict=True):

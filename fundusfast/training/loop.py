@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
 
 from fundusfast.data.loader import Loader
 from fundusfast.errors import TrainingError
@@ -16,6 +15,7 @@ from fundusfast.evaluation.metrics import Metrics, score
 from fundusfast.evaluation.predictions import predict
 from fundusfast.progress import track
 from fundusfast.training.method import Method, Stage
+from fundusfast.training.weights import MovingAverage, changing_state
 
 logger = logging.getLogger("fundusfast")
 
@@ -25,6 +25,7 @@ class Trainer:
     method: Method
     loader: Loader
     dtype: torch.dtype
+    ema: float
     history: list[dict[str, Any]] = field(default_factory=list)
 
     def fit(self) -> None:
@@ -39,24 +40,28 @@ class Trainer:
     def _run(self, stage: Stage) -> None:
         method = self.method
         scaler = torch.amp.GradScaler(self.loader.device.type, enabled=self.dtype == torch.float16)
+        average = MovingAverage(method.model, self.ema)
         best_quality, best_epoch, best_state = -math.inf, 0, {}
         for epoch in range(stage.epochs):
             start, title = time.perf_counter(), f"{stage.name} {epoch + 1}/{stage.epochs}"
-            loss = self._epoch(stage, epoch, scaler, title)
-            metrics = score(method.manifest.split("val"), self.validate(), len(method.config.continuous))
+            loss = self._epoch(stage, epoch, scaler, average, title)
+            with average.applied():
+                metrics = score(method.manifest.split("val"), self.validate(), len(method.config.continuous))
+                if (quality := method.quality(metrics)) > best_quality:
+                    best_quality, best_epoch = quality, epoch
+                    best_state = {name: t.to("cpu", copy=True) for name, t in changing_state(method.model).items()}
             seconds = time.perf_counter() - start
-            self.history.append(
-                {"stage": stage.name, "epoch": epoch + 1, "loss": loss, "seconds": seconds, "val": metrics}
-            )
+            record = {"stage": stage.name, "epoch": epoch + 1, "loss": loss, "seconds": seconds, "val": metrics}
+            self.history.append(record)
             logger.info("%s  loss %.4f  val %s  %.0f s", title, loss, _summary(metrics), seconds)
-            if (quality := method.quality(metrics)) > best_quality:
-                best_quality, best_epoch, best_state = quality, epoch, _changing_state(method.model)
-            elif stage.patience is not None and epoch - best_epoch >= stage.patience:
+            if stage.patience is not None and epoch - best_epoch >= stage.patience:
                 break
         method.model.load_state_dict(best_state, strict=False)
         logger.info("%s: kept epoch %d", stage.name, best_epoch + 1)
 
-    def _epoch(self, stage: Stage, epoch: int, scaler: torch.amp.GradScaler, title: str) -> float:
+    def _epoch(
+        self, stage: Stage, epoch: int, scaler: torch.amp.GradScaler, average: MovingAverage, title: str
+    ) -> float:
         device, optimizer = self.loader.device, stage.optimizer
         batches = self.method.batches(len(self.history))
         loaded = track(self.loader([batch.streams for batch in batches], self.method.mixup), title, len(batches))
@@ -72,16 +77,11 @@ class Trainer:
             scaler.step(optimizer)
             scaler.update()
             optimizer.zero_grad()
+            average.update()
             total += loss.detach()
         if not total.isfinite():
             raise TrainingError(f"the loss is not finite in {title}; try a lower learning rate, or fp32 precision")
         return total.item() / len(batches)
-
-
-def _changing_state(model: nn.Module) -> dict[str, Tensor]:
-    """A copy, off the GPU, of all but the frozen parameters."""
-    frozen = {name for name, parameter in model.named_parameters() if not parameter.requires_grad}
-    return {name: t.to("cpu", copy=True) for name, t in model.state_dict().items() if name not in frozen}
 
 
 def _summary(metrics: Metrics) -> str:

@@ -38,7 +38,7 @@ def train(settings: CdCLSettings | OUCoViTSettings) -> dict[str, Any]:
     sizes = ", ".join(f"{len(method.manifest.split(name))} {name}" for name in ("train", "val", "test"))
     logger.info("%s images; %s, %s, %s loader", sizes, machine["device"], name_of(dtype), loader_name)
     method.model.to(device)
-    trainer = Trainer(method, Loader(method.config.preprocessing, device, loader_name), dtype)
+    trainer = Trainer(method, Loader(method.config.preprocessing, device, loader_name), dtype, settings.ema)
     with run_folder.claim(out, method.manifest), use_backend(settings.backend):
         trainer.fit()
         # Paths stay out of the record: they can name a patient or a person, and a model gets passed on.

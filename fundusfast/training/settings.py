@@ -23,6 +23,7 @@ class Settings:
     image_size: tuple[int, int] | None = None  # height, width; None is the backbone's own
     pretrained: bool = True
     augment: bool = True
+    ema: float = 0.0  # the decay, per step, of the averaged weights that are validated and kept; 0 is off
     seed: int = 0
     split_seed: int = 0  # apart from `seed`, so that runs with several seeds share their test patients
     memory: Literal["normal", "low"] = "normal"
@@ -35,6 +36,7 @@ class Settings:
         self._at_least(epochs=1, batch_size=1, seed=0, split_seed=0)
         require(self.seed < 2**63, f"seed must be below 2^63, not {self.seed}")
         require(0 < self.lr < math.inf, f"lr must be above 0, not {self.lr}")
+        require(0 <= self.ema < 1, f"ema must be at least 0 and below 1, not {self.ema}")
         fits = all(16 <= side <= MAX_IMAGE_SIDE for side in self.image_size or ())
         require(fits, f"image_size must be between 16 and {MAX_IMAGE_SIDE} pixels a side, not {self.image_size}")
 
@@ -57,6 +59,7 @@ class CdCLSettings(Settings):
     mixup: float = 0.7
     scale_bias_correction: bool = True
     global_branch: bool = True
+    average_flips: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -77,6 +77,17 @@ def test_broadcast_gradient_from_one_output(make, backend):
     torch.testing.assert_close(*found)
 
 
+def test_the_last_output_may_be_changed_in_place(make, backend):
+    sample = make()
+
+    def doubled(**inputs):
+        out = sample.function(**inputs)
+        return (out[-1] if isinstance(out, tuple) else out).mul_(2)
+
+    changed = replace(sample, function=doubled)
+    torch.testing.assert_close(changed.results(backend), changed.results("reference"))
+
+
 def test_empty_batch(make, backend):
     exactly(make(0).results(backend), make(0).results("reference"))
 

@@ -1,0 +1,61 @@
+import pytest
+import torch
+
+from fundusfast.data.loader import Loader
+from fundusfast.data.synthetic import draw_diseases
+from fundusfast.training.cdcl import CdCLMethod
+from fundusfast.training.loop import Trainer
+from fundusfast.training.settings import CdCLSettings
+from fundusfast.training.weights import MovingAverage
+
+
+@pytest.fixture
+def method(tmp_path):
+    options = {"backbone": "test_efficientnet", "pretrained": False, "image_size": (32, 32), "patience": 2}
+    manifest, source = (draw_diseases(tmp_path / str(wide), 10, wide) for wide in (True, False))
+    return CdCLMethod(CdCLSettings(manifest=manifest, source=source, out=tmp_path, labels=("DR", "AMD"), **options))
+
+
+@pytest.mark.parametrize("ema", [0, 0.9])
+def test_stops_when_patience_ends_and_keeps_the_best_epoch(method, ema):
+    qualities, states = iter([0.1, 0.5, 0.4, 0.5, 0.9]), []
+
+    def quality(_):
+        states.append({name: t.clone() for name, t in method.model.state_dict().items()})
+        return next(qualities)
+
+    method.quality = quality
+    Trainer(method, Loader(method.config.preprocessing, torch.device("cpu")), torch.float32, ema).fit()
+    assert len(states) == 4
+    torch.testing.assert_close(method.model.state_dict(), states[1], rtol=0, atol=0)
+
+
+def test_an_epoch_shows_each_target_image_once_with_its_own_labels(method):
+    batches = method.batches(3)
+    for stream, domain in enumerate((method.manifest.split("train"), method.source)):
+        labels = dict(zip(domain.paths, domain.labels.to_numpy().tolist(), strict=True))
+        for batch in batches:
+            assert [labels[path] for path in batch.streams[stream].paths] == batch.labels[stream].tolist()
+    shown = [path for batch in batches for path in batch.streams[0].paths]
+    assert sorted(shown) == sorted(method.manifest.split("train").paths)
+    assert shown != [path for batch in method.batches(4) for path in batch.streams[0].paths]
+
+
+def test_cdcl_loss_is_twice_the_targets_plus_the_mixups(method):
+    images = list(torch.randn(2, 3, 3, 32, 32))
+    labels = [torch.ones(3, 2), torch.zeros(3, 2)]
+    labels[0][0, 0] = torch.nan
+    target, mixed = (method.model.eval()(x).flatten()[1:].sigmoid() for x in images)
+    expected = -2 * target.log().mean() - (0.7 * mixed.log() + 0.3 * (1 - mixed).log()).mean()
+    torch.testing.assert_close(next(method.stages(None)).loss(images, labels), expected)
+
+
+def test_moving_average_is_lent_to_the_model_and_taken_back():
+    model = torch.nn.BatchNorm1d(1)
+    average = MovingAverage(model, 0.5)
+    for value in [1.0] * 20 + [3.0]:
+        model.weight.data.fill_(value)
+        average.update()
+    with average.applied():
+        assert model.weight.item() == 2
+    assert model.weight.item() == 3
