@@ -47,6 +47,9 @@ class Check:
                 status = "ok" if code == 0 else "failed"
             except subprocess.TimeoutExpired:
                 status = "out of time"
+                process.send_signal(signal.SIGINT)  # pytest then reports the tests that it has run
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    process.wait(5)
             finally:
                 with contextlib.suppress(ProcessLookupError):
                     os.killpg(process.pid, signal.SIGKILL)  # with the workers that it started
@@ -84,7 +87,7 @@ def check_everything(check: Check, on_gpu: bool, rehearse: bool) -> list[dict[st
         )
 
     def benchmark(group: str, *options: str) -> list[str]:
-        size = ["--size", "tiny", "--seconds", "0"] if rehearse else []
+        size = ["--size", "tiny", "--seconds", "0"] if rehearse else ["--seconds", "0.5"]
         return [sys.executable, "-m", "benchmarks.run", group, *size, *options]
 
     groups = ("ops", "oucovit") if rehearse else GROUPS
