@@ -9,6 +9,7 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
+find_package(Threads REQUIRED)
 
 if(FUNDUSFAST_CUDA)
   # Must precede enable_language. The last entry also embeds PTX, which newer cards compile on load.
@@ -20,7 +21,22 @@ if(FUNDUSFAST_CUDA)
   enable_language(CUDA)
 endif()
 
-pybind11_add_module(_C NO_EXTRAS csrc/bindings.cpp)
+pybind11_add_module(_C NO_EXTRAS csrc/bindings.cpp csrc/loop.cpp)
+target_link_libraries(_C PRIVATE Threads::Threads)
+
+# The loop again for each vector width. Python chooses one at run time, so a build runs on any x86-64 processor.
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang" AND NOT MSVC)
+  set(FLAGS_4 -mavx2)
+  set(FLAGS_8 -mavx512f -mavx512dq -mavx512vl -mavx512bw -mprefer-vector-width=512)
+  foreach(lanes 4 8)
+    add_library(loop${lanes} OBJECT csrc/loop.cpp)
+    set_target_properties(loop${lanes} PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
+    target_compile_definitions(loop${lanes} PRIVATE FF_LANES=${lanes})
+    target_compile_options(loop${lanes} PRIVATE ${FLAGS_${lanes}} -mfma -ffp-contract=fast -fno-math-errno)
+    target_link_libraries(_C PRIVATE loop${lanes})
+  endforeach()
+  target_compile_definitions(_C PRIVATE FUNDUSFAST_X86)
+endif()
 
 if(FUNDUSFAST_CUDA)
   target_sources(_C PRIVATE csrc/launch.cu)

@@ -1,59 +1,64 @@
-// Tensors arrive as addresses. fundusfast/kernels/extension.py is the only caller, and the ops have
-// checked dtype, device and shape.
+// Tensors arrive as addresses and strides. fundusfast/kernels/extension.py is the only caller, and the ops have
+// checked device and shape.
 #include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
 
+#include <future>
 #include <stdexcept>
+#include <vector>
 
-#include "launch.h"
-#include "tasks.h"
+#include "copula.h"
 
 namespace py = pybind11;
 
 namespace fundusfast {
 namespace {
 
-using Address = uintptr_t;
+using Place = std::tuple<int, uintptr_t, int>;  // device (negative: the CPU), stream, lanes
+using Crew = std::tuple<int64_t, uintptr_t, int64_t>;
+using Views = std::vector<std::vector<int64_t>>;  // address, dtype, and a stride for each dimension
 
-template <typename T>
-T* at(Address address) {
-  return reinterpret_cast<T*>(address);
+Array array(std::vector<int64_t> view) {
+  view.resize(4);
+  return {reinterpret_cast<void*>(view[0]), static_cast<Dtype>(view[1]), view[2], view[3]};
 }
 
-// A negative device is the CPU.
-template <typename Task>
-void execute(const Task& task, int device, [[maybe_unused]] Address stream) {
-  if (device < 0) {
-    for (int64_t i = 0; i < task.count; ++i) task(i);
-    return;
-  }
+template <typename Job>
+void run_on_cpu(const Job& job, Workers workers, [[maybe_unused]] int lanes) {
+  auto share = run_share<1, Job>;
+#ifdef FUNDUSFAST_X86
+  if (lanes > 1) share = lanes == 8 ? run_share<8, Job> : run_share<4, Job>;
+#endif
+  std::vector<std::future<void>> others;
+  for (int64_t worker = 1; worker < workers.count; ++worker)
+    others.push_back(std::async(std::launch::async, share, job, workers, worker));
+  share(job, workers, 0);
+  for (auto& other : others) other.get();
+  finish(job);
+}
+
+template <typename Job>
+void execute(const Job& job, Place place, Crew crew) {
+  [[maybe_unused]] const auto [device, stream, lanes] = place;
+  const auto [count, scratch, scratch_size] = crew;
+  const Workers workers{count, reinterpret_cast<double*>(scratch), scratch_size};
+  if (device < 0) return run_on_cpu(job, workers, lanes);
 #ifdef FUNDUSFAST_CUDA
-  launch(task, device, stream);
+  launch(job, workers, device, stream);
 #else
   throw std::runtime_error(cuda_problem(device));
 #endif
 }
 
-template <typename T>
-void bind(py::module_ module) {
-  module.def(
-      "log_ndtr2",
-      [](int device, Address stream, int64_t count, Address h, Address k, Address rho, Address value,
-         Address gradient) {
-        execute(LogNdtr2Task<T>{count, at<T>(h), at<T>(k), at<T>(rho), at<T>(value), at<T>(gradient)}, device,
-                stream);
-      },
-      py::call_guard<py::gil_scoped_release>());
-  module.def(
-      "copula_nll",
-      [](int device, Address stream, int64_t count, int64_t continuous, int64_t binary, Address mean,
-         Address logit, Address y_continuous, Address y_binary, Address sigma, Address gamma, Address loss,
-         Address gradient, Address workspace) {
-        execute(CopulaTask<T>{count, continuous, binary, at<T>(mean), at<T>(logit), at<T>(y_continuous),
-                              at<T>(y_binary), at<double>(sigma), at<double>(gamma), at<T>(loss),
-                              at<T>(gradient), at<double>(workspace)},
-                device, stream);
-      },
-      py::call_guard<py::gil_scoped_release>());
+void run_ndtr(Place place, Crew crew, const Views& v, int64_t count) {
+  execute(NdtrJob{count, array(v[0]), array(v[1]), array(v[2]), array(v[3]), array(v[4])}, place, crew);
+}
+
+void run_copula(Place place, Crew crew, const Views& v, int64_t count, int64_t continuous, int64_t binary,
+                double weight) {
+  execute(CopulaJob{count, continuous, binary, weight, array(v[0]), array(v[1]), array(v[2]), array(v[3]),
+                    array(v[4]), array(v[5]), array(v[6]), array(v[7]), array(v[8])},
+          place, crew);
 }
 
 }  // namespace
@@ -65,7 +70,7 @@ std::string cuda_problem(int) { return "it was built without CUDA; reinstall wit
 }  // namespace fundusfast
 
 PYBIND11_MODULE(_C, module) {
-  fundusfast::bind<float>(module.def_submodule("float32"));
-  fundusfast::bind<double>(module.def_submodule("float64"));
+  module.def("log_ndtr2", &fundusfast::run_ndtr, py::call_guard<py::gil_scoped_release>());
+  module.def("copula_nll", &fundusfast::run_copula, py::call_guard<py::gil_scoped_release>());
   module.def("cuda_problem", &fundusfast::cuda_problem);
 }

@@ -2,19 +2,21 @@
 
 #include <stdexcept>
 
-#include "launch.h"
-#include "tasks.h"
+#include "copula.h"
 
 namespace fundusfast {
 
-// Batches are a few dozen patients of double-precision work, so small blocks spread them over more SMs.
-constexpr int kThreads = 32;
-constexpr int64_t kMaxBlocks = 1 << 20;
+constexpr int kThreads = 256;
 
-template <typename Task>
-__global__ void __launch_bounds__(kThreads) run(const Task task) {
-  const int64_t step = static_cast<int64_t>(gridDim.x) * kThreads;
-  for (int64_t i = static_cast<int64_t>(blockIdx.x) * kThreads + threadIdx.x; i < task.count; i += step) task(i);
+// A thread owns every workers.count-th row. A lone block can wait for all its rows, so it also adds them up.
+template <typename Job>
+__global__ void __launch_bounds__(kThreads) run(const __grid_constant__ Job job, const Workers workers) {
+  const int64_t worker = static_cast<int64_t>(blockIdx.x) * kThreads + threadIdx.x;
+  if (worker < workers.count)
+    for (int64_t row = worker; row < job.count; row += workers.count)
+      compute(job, Rows{row, 1}, workers.scratch + worker * workers.scratch_size);
+  __syncthreads();
+  if (gridDim.x == 1 && worker == 0) finish(job);
 }
 
 static void check(cudaError_t status) {
@@ -22,25 +24,21 @@ static void check(cudaError_t status) {
 }
 
 // The caller holds torch's device guard, which restores the current device afterwards.
-template <typename Task>
-void launch(const Task& task, int device, uintptr_t stream) {
-  if (task.count == 0) return;
+template <typename Job>
+void launch(const Job& job, Workers workers, int device, uintptr_t stream) {
   check(cudaSetDevice(device));
-  const int64_t blocks = (task.count + kThreads - 1) / kThreads;
-  run<<<static_cast<unsigned>(blocks < kMaxBlocks ? blocks : kMaxBlocks), kThreads, 0,
-        reinterpret_cast<cudaStream_t>(stream)>>>(task);
+  const auto blocks = static_cast<unsigned>((workers.count + kThreads - 1) / kThreads);
+  run<<<blocks, kThreads, 0, reinterpret_cast<cudaStream_t>(stream)>>>(job, workers);
   check(cudaGetLastError());
 }
 
-template void launch(const LogNdtr2Task<float>&, int, uintptr_t);
-template void launch(const LogNdtr2Task<double>&, int, uintptr_t);
-template void launch(const CopulaTask<float>&, int, uintptr_t);
-template void launch(const CopulaTask<double>&, int, uintptr_t);
+template void launch(const NdtrJob&, Workers, int, uintptr_t);
+template void launch(const CopulaJob&, Workers, int, uintptr_t);
 
 std::string cuda_problem(int device) {
   cudaFuncAttributes attributes;
   cudaError_t status = cudaSetDevice(device);
-  if (status == cudaSuccess) status = cudaFuncGetAttributes(&attributes, run<CopulaTask<float>>);
+  if (status == cudaSuccess) status = cudaFuncGetAttributes(&attributes, run<CopulaJob>);
   cudaGetLastError();  // or the next launch would report this error as its own
   return status == cudaSuccess ? "" : cudaGetErrorString(status);
 }

@@ -7,10 +7,24 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
+BLOCK = 256  # threads of a CUDA block. Up to this many rows make one block, which can also add them up
+_GPU_SCRATCH = 2**23  # doubles; past this, a thread takes several rows
+_POINTS_A_THREAD = 8192  # fewer do not repay starting one
+_DTYPES = {
+    dtype: code  # Dtype in csrc/jobs.h
+    for code, dtype in enumerate([torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.bool])
+}
+
 
 @cache
 def _module() -> ModuleType:
     return importlib.import_module("fundusfast._C")
+
+
+@cache
+def cpu_lanes() -> int:
+    """Doubles to a vector. It follows torch's choice of instructions, which ATEN_CPU_CAPABILITY overrides."""
+    return {"AVX512": 8, "AVX2": 4}.get(torch.backends.cpu.get_cpu_capability(), 1)
 
 
 @cache
@@ -29,14 +43,22 @@ def problem(device: torch.device) -> str | None:
     return f"the C++ extension cannot use this GPU: {reason}" if reason else None
 
 
-def call(name: str, sizes: tuple[int, ...], *tensors: Tensor) -> None:
-    """Runs `name` in the first tensor's dtype. Outputs must be contiguous; inputs are made so."""
-    dense = [t.contiguous() for t in tensors]
-    first = dense[0]
-    function = getattr(_module().float64 if first.dtype == torch.float64 else _module().float32, name)
-    arguments = (*sizes, *(t.data_ptr() for t in dense))
-    if first.is_cuda:
-        with torch.cuda.device(first.device):
-            function(first.device.index, torch.cuda.current_stream().cuda_stream, *arguments)
+def call(name: str, tensors: tuple[Tensor, ...], rows: int, *arguments: float, cost: int = 1, scratch: int = 0) -> None:
+    """Runs the job `name` over `rows` rows of tensors that have at most two dimensions, and any strides.
+
+    A row takes about as long as `cost` points of log Φ₂, and needs `scratch` doubles while it is worked on.
+    """
+    device = tensors[0].device
+    tensors = tuple(t if t.dtype in _DTYPES else t.double() for t in tensors)
+    views = [(t.data_ptr(), _DTYPES[t.dtype], *t.stride()) for t in tensors]
+    if device.type == "cuda":
+        lanes, workers = 1, max(1, min(rows, max(BLOCK, _GPU_SCRATCH // max(scratch, 1))))
     else:
-        function(-1, 0, *arguments)
+        lanes, workers = cpu_lanes(), min(torch.get_num_threads(), 1 + rows * cost // _POINTS_A_THREAD)
+    space = torch.empty(workers * lanes * scratch, dtype=torch.float64, device=device)
+    function, crew = getattr(_module(), name), (workers, space.data_ptr(), scratch)
+    if device.type == "cuda":
+        with torch.cuda.device(device):
+            function((device.index, torch.cuda.current_stream().cuda_stream, lanes), crew, views, rows, *arguments)
+    else:
+        function((-1, 0, lanes), crew, views, rows, *arguments)

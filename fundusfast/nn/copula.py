@@ -5,8 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fundusfast.errors import require
-from fundusfast.ops.copula import Reduction, copula_nll
+from fundusfast.ops.copula import Reduction, as_parameters, copula_nll
 
 
 class CopulaLoss(nn.Module):
@@ -21,17 +20,10 @@ class CopulaLoss(nn.Module):
 
     def __init__(self, sigma: Any, gamma: Any, reduction: Reduction = "mean") -> None:
         super().__init__()
-        sigma, gamma = (torch.as_tensor(t, dtype=torch.float64).detach().clone() for t in (sigma, gamma))
-        require(sigma.dim() == 1, f"sigma must be a vector, not of shape {tuple(sigma.shape)}")
-        require(bool(((sigma > 0) & sigma.isfinite()).all()), f"sigma must be positive, not {sigma.tolist()}")
-        square = gamma.dim() == 2 and gamma.shape[0] == gamma.shape[1] >= len(sigma)
-        require(square, f"gamma must be square and cover sigma's {len(sigma)} columns, not {tuple(gamma.shape)}")
-        require(torch.allclose(gamma, gamma.T, rtol=0, atol=1e-6), "gamma must be finite and symmetric")
-        require(bool(((gamma.diagonal() - 1).abs() <= 1e-6).all()), "gamma must have ones on its diagonal")
-        require(bool(torch.linalg.cholesky_ex(gamma).info == 0), "gamma must be positive definite")
+        sigma, gamma = as_parameters(sigma, gamma)
         # Stored as integers, so that `.half()` on an enclosing model cannot round gamma into a singular matrix.
         self.register_buffer("sigma_bits", sigma.view(torch.int64))
-        self.register_buffer("gamma_bits", gamma.contiguous().view(torch.int64))
+        self.register_buffer("gamma_bits", gamma.view(torch.int64))
         self.reduction = reduction
 
     @property

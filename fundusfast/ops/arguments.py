@@ -5,7 +5,7 @@ from functools import reduce
 import torch
 from torch import Tensor
 
-from fundusfast.errors import BackendError, InputError
+from fundusfast.errors import InputError
 
 
 def check_tensor(name: str, tensor: Tensor | None, shape: tuple[int | str, ...], device: torch.device) -> None:
@@ -31,9 +31,3 @@ def autocast(tensor: Tensor) -> Tensor:
 
 def at_least_float32(*tensors: Tensor) -> torch.dtype:
     return reduce(torch.promote_types, [t.dtype for t in tensors], torch.float32)
-
-
-def refuse_second_derivative(op: str) -> None:
-    """For a backward that multiplies by a stored gradient, which autograd would take for a constant."""
-    if torch.is_grad_enabled():
-        raise BackendError(f'{op} has no second derivative on its kernel; use ff.use_backend("reference")')

@@ -67,6 +67,19 @@ def _value(h: Tensor, k: Tensor, rho: Tensor) -> Tensor:
     return torch.where(rho.abs() <= 1, value, math.nan)
 
 
+def gradient(h: Tensor, k: Tensor, rho: Tensor, value: Tensor) -> list[Tensor]:
+    """Of `value` = log Φ₂, by h, k and rho. It is differentiable in turn."""
+    h, k = h.clamp(-_FAR, _FAR), k.clamp(-_FAR, _FAR)
+    spread = torch.sqrt((1 - rho) * (1 + rho)).clamp_min(1e-50)
+    k_given_h, h_given_k = (k - rho * h) / spread, (h - rho * k) / spread
+    logs = (
+        log_phi(h) + log_ndtr(k_given_h),
+        log_phi(k) + log_ndtr(h_given_k),
+        log_phi(h) + log_phi(k_given_h) - spread.log(),
+    )
+    return [torch.where(value == -math.inf, 0, torch.exp(log - value)) for log in logs]
+
+
 class _LogNdtr2(torch.autograd.Function):
     """The gradient has a closed form, so the quadrature is never differentiated."""
 
@@ -78,17 +91,8 @@ class _LogNdtr2(torch.autograd.Function):
         return value
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        h, k, rho, value = ctx.saved_tensors
-        spread = torch.sqrt((1 - rho) * (1 + rho)).clamp_min(1 / _FAR)
-        k_given_h, h_given_k = (k - rho * h) / spread, (h - rho * k) / spread
-        logs = (
-            log_phi(h) + log_ndtr(k_given_h),
-            log_phi(k) + log_ndtr(h_given_k),
-            log_phi(h) + log_phi(k_given_h) - spread.log(),
-        )
-        d_h, d_k, d_rho = (torch.where(value == -math.inf, 0, torch.exp(log - value)) for log in logs)
-        return grad * d_h, grad * d_k, grad * d_rho
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
+        return tuple(grad * slope for slope in gradient(*ctx.saved_tensors))
 
 
 def log_ndtr2(h: Tensor, k: Tensor, rho: Tensor) -> Tensor:

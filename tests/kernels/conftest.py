@@ -3,6 +3,8 @@
 import pytest
 import torch
 
+from fundusfast.kernels import extension
+
 
 @pytest.fixture
 def nan_buffers():
@@ -10,3 +12,11 @@ def nan_buffers():
     torch.use_deterministic_algorithms(True, warn_only=True)
     yield
     torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture(params=[1, 4, 8], ids=["scalar", "avx2", "avx512"])
+def lanes(request, monkeypatch):
+    """Each build of the CPU loop that this processor can run. The scalar one is also the GPU's source."""
+    if request.param > extension.cpu_lanes():
+        pytest.skip("this processor lacks those instructions")
+    monkeypatch.setattr(extension, "cpu_lanes", lambda: request.param)
