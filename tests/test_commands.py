@@ -92,12 +92,48 @@ def test_evaluate_leaves_out_the_patients_that_the_run_saw(trained, eyes, capsys
 def test_predict_from_a_manifest_or_files(trained, eyes, tmp_path):
     assert run("predict", trained, eyes, "--out", tmp_path / "all.csv") == 0
     everything, test = (read(path).set_index("image") for path in (tmp_path / "all.csv", trained / "predictions.csv"))
-    pd.testing.assert_frame_equal(everything.loc[test.index], test, rtol=1e-4)
+    pd.testing.assert_frame_equal(everything.loc[test.index, test.columns], test, rtol=1e-4)
     image = "images/0003_right.jpg"
     assert "needs each image's eye" in run("predict", trained, eyes.parent / image, "--out", tmp_path / "one.csv")
     assert run("predict", trained, eyes.parent / image, "--eye", "OD", "--out", tmp_path / "one.csv") == 0
     assert read(tmp_path / "one.csv")["AL"].item() == pytest.approx(everything["AL"][image], rel=1e-5)
     assert "already exists" in run("predict", trained, eyes, "--out", tmp_path / "one.csv")
+
+
+def test_predict_adds_intervals_and_the_chances_for_both_eyes(trained, eyes, tmp_path):
+    assert run("predict", trained, eyes, "--out", tmp_path / "p.csv") == 0
+    table, joint = read(tmp_path / "p.csv"), read(trained / "config.json")["joint"]
+    assert np.shape(joint["gamma_se"]) == (4, 4)
+    sigma = np.where(table["eye"] == "left", *joint["sigma"])
+    assert np.allclose(table["AL_upper"] - table["AL"], 1.6449 * sigma, rtol=1e-3)
+    patients = table.groupby("patient")["HM"]
+    paired = patients.transform("size") == 2
+    assert table["HM_either"].notna().equals(paired)
+    assert np.allclose((table["HM_either"] + table["HM_both"])[paired], patients.transform("sum")[paired], atol=1e-5)
+
+    test = read(trained / "predictions.csv")[["image"]].merge(table).merge(read(eyes).dropna(), on="image")
+    inside = test["AL_y"].between(test["AL_lower"], test["AL_upper"])
+    assert read(trained / "metrics.json")["test"]["AL"]["coverage"] == pytest.approx(inside.mean())
+
+
+def test_predict_conditions_only_on_what_it_is_told_to(trained, eyes, tmp_path):
+    table = read(eyes).sample(frac=1, random_state=0, ignore_index=True)
+    table["image"] = [eyes.parent / image for image in table["image"]]
+    table.loc[table["eye"] == "right", "AL"] = None
+    table.to_csv(tmp_path / "left.csv", index=False)
+    for name, options in {"plain": (), "given": ("--given", "al")}.items():
+        assert run("predict", trained, tmp_path / "left.csv", *options, "--out", tmp_path / f"{name}.csv") == 0
+    plain, given, joint = read(tmp_path / "plain.csv"), read(tmp_path / "given.csv"), ff.load(trained).config.joint
+    surprise = (table["AL"] - plain["AL"]).groupby(table["patient"]).transform("sum")
+    slope = joint["gamma"][0][1] * joint["sigma"][1] / joint["sigma"][0]
+    assert np.allclose(given["AL"], table["AL"].fillna(plain["AL"] + slope * surprise), atol=1e-4)
+    assert "names 'age'" in run("predict", trained, eyes, "--given", "age", "--out", tmp_path / "no.csv")
+
+
+def test_images_without_a_patient_are_not_paired(trained, eyes, tmp_path):
+    read(eyes).drop(columns="patient").to_csv(eyes.with_name("anonymous.csv"), index=False)
+    assert run("predict", trained, eyes.with_name("anonymous.csv"), "--out", tmp_path / "p.csv") == 0
+    assert read(tmp_path / "p.csv")[["AL_lower", "HM_both"]].count().tolist() == [177, 0]
 
 
 def test_a_seed_decides_the_run_in_either_memory_mode(trained, eyes, tmp_path):
@@ -169,9 +205,11 @@ def test_a_failed_run_says_why_and_leaves_its_folder_free(eyes, tmp_path, option
 
 
 def test_too_few_patients_for_the_copula_are_refused_before_training(tmp_path):
-    message = run("train", "oucovit", draw_both_eyes(tmp_path, 15), *OUCOVIT, "--out", tmp_path / "run")
-    assert "--copula none" in message
+    command = "train", "oucovit", draw_both_eyes(tmp_path, 15), *OUCOVIT, "--out", tmp_path / "run"
+    assert "--copula none" in run(*command)
     assert not (tmp_path / "run").exists()
+    assert run(*command, "--copula", "none") == 0
+    assert ff.load(tmp_path / "run").config.joint is None
 
 
 @pytest.mark.parametrize(

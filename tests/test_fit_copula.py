@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import fundusfast as ff
-from benchmarks.copula_penalty import GAMMAS, simulate
+from benchmarks.copula_fit import ESTIMATORS, GAMMAS, excess_loss, simulate
 from fundusfast.errors import InputError
 
 GAMMA = GAMMAS["strong"]
@@ -17,6 +17,38 @@ def test_likelihood_recovers_the_truth_with_labels_missing():
     fit = ff.fit_copula(*data)
     torch.testing.assert_close(fit.gamma, GAMMA, rtol=0, atol=0.06)
     torch.testing.assert_close(fit.sigma, torch.ones(2).double(), rtol=0, atol=0.03)
+
+
+def test_twenty_thousand_patients_give_every_entry():
+    fit = ff.fit_copula(*simulate(GAMMA, 20_000, prevalence=0.3, seed=1))
+    torch.testing.assert_close(fit.gamma, GAMMA, rtol=0, atol=0.04)
+    # A normal sample's closed forms.
+    assert fit.sigma_se.tolist() == pytest.approx([40_000**-0.5] * 2, rel=0.05)
+    assert fit.gamma_se[0, 1].item() == pytest.approx((1 - 0.7**2) / 20_000**0.5, rel=0.05)
+
+
+def test_the_penalty_beats_the_paper_and_plain_likelihood_on_a_rare_label():
+    excess = {name: excess_loss(GAMMA, 0.08, ESTIMATORS[name], 12) for name in ("paper", "penalty 0", "penalty 4")}
+    assert excess["penalty 4"] < min(excess["paper"], excess["penalty 0"])
+
+
+def test_standard_errors_match_the_spread_of_a_composite_fit():
+    """With three binary labels, the inverse Hessian alone would be too large by about √2."""
+    gamma, fits = 0.5 + 0.5 * torch.eye(4).double(), []
+    for _ in range(40):
+        latent = torch.randn(500, 4).double() @ torch.linalg.cholesky(gamma).T
+        fits.append(ff.fit_copula(torch.zeros(500, 1), torch.zeros(500, 3), latent[:, :1], latent[:, 1:] > 0))
+    spread, claimed = torch.stack([f.gamma for f in fits]).std(0), torch.stack([f.gamma_se for f in fits]).mean(0)
+    for block in (slice(0, 1), slice(1, 4)):
+        assert 0.8 < claimed[1:, block].sum() / spread[1:, block].sum() < 1.25
+
+
+def test_an_entry_that_no_patient_shows_is_not_claimed_to_be_certain():
+    data = simulate(torch.eye(4).double(), 1000, prevalence=0.4, seed=0)
+    data[3][:500, 0] = data[3][500:, 1] = math.nan
+    fit = ff.fit_copula(*data)
+    assert fit.gamma_se[2, 3] > 0.3 > 0.1 > fit.gamma_se[0, 2]
+    assert ff.fit_copula(*data, standard_errors=False).gamma_se is None
 
 
 def test_papers_estimator_is_the_correlation_of_scores():
@@ -48,8 +80,8 @@ def test_labels_of_one_kind(continuous, binary, method):
     ("which", "rows", "value", "message"),
     [
         (3, slice(None), 0, "column 1 of y_binary has one class"),
-        (3, 0, 2, "column 1 of y_binary holds a label other"),
-        (2, slice(5, None), math.nan, "column 1 of y_continuous has 5 labels"),
+        (3, 0, 2, r"y_binary\[0, 1\] must be 0, 1 or NaN"),
+        (2, slice(5, None), math.nan, "column 1 of y_continuous has 5 patients"),
         (0, 0, math.inf, "not finite"),
     ],
 )

@@ -14,3 +14,9 @@ Loader = Annotated[settings.LoaderName, Option(help="auto: DALI on a GPU, if ins
 Precision = Annotated[
     settings.Precision, Option(help="auto: bf16 where the hardware has it, else fp32.", rich_help_panel="Machine")
 ]
+
+
+def names(given: str | list[str] | None) -> tuple[str, ...]:
+    """From `--binary a,b` or `--binary a --binary b`."""
+    text = given if isinstance(given, str) else ",".join(given or [])
+    return tuple(name.strip() for name in text.split(",") if name.strip())

@@ -25,7 +25,9 @@ def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]
 
 
 def print_metrics(title: str, metrics: Mapping[str, Mapping[str, Any]]) -> None:
-    keys = [key for key in ("mae", "mse", "auc", "ap", "ce") if any(key in label for label in metrics.values())]
+    keys = [
+        key for key in ("mae", "mse", "coverage", "auc", "ap", "ce") if any(key in label for label in metrics.values())
+    ]
 
     def cell(label: Mapping[str, Any], key: str) -> str:
         return "" if key not in label else "undefined" if label[key] is None else f"{label[key]:.4f}"

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from typer import Option, Typer
 
-from fundusfast.cli.options import Device, Loader, Manifest, Precision
+from fundusfast.cli.options import Device, Loader, Manifest, Precision, names
 from fundusfast.cli.output import print_metrics, say
 from fundusfast.errors import InputError
 from fundusfast.training.settings import CdCLSettings, OUCoViTSettings, Settings
@@ -113,7 +113,7 @@ def oucovit(
 def _train(kind: type[CdCLSettings | OUCoViTSettings], options: dict[str, Any]) -> None:
     options = {**options, "image_size": _size(options["image_size"])}
     for name in options.keys() & {"labels", "continuous", "binary", "targets"}:
-        options[name] = _names(options[name])
+        options[name] = names(options[name])
     settings = kind(**options)
     from fundusfast.training.run import train
 
@@ -121,12 +121,6 @@ def _train(kind: type[CdCLSettings | OUCoViTSettings], options: dict[str, Any]) 
     split = "test" if "test" in metrics else "val"
     print_metrics(f"{split} split", metrics[split])
     say(f"Wrote {settings.out}")
-
-
-def _names(given: str | list[str] | None) -> tuple[str, ...]:
-    """From `--binary a,b` or `--binary a --binary b`."""
-    text = given if isinstance(given, str) else ",".join(given or [])
-    return tuple(name.strip() for name in text.split(",") if name.strip())
 
 
 def _size(text: str | None) -> tuple[int, int] | None:

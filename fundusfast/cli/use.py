@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option
 
-from fundusfast.cli.options import Device, Loader, Manifest, Run
+from fundusfast.cli.options import Device, Loader, Manifest, Run, names
 from fundusfast.cli.output import print_metrics, say
 
 BatchSize = Annotated[int, Option(help="Images at a time.")]
@@ -39,6 +39,10 @@ def predict(
     inputs: Annotated[list[Path], Argument(help="A manifest, or image files and folders.", show_default=False)],
     out: Annotated[Path, Option(help="The CSV to create.")] = Path("predictions.csv"),
     eye: Annotated[str | None, Option(help="left or right: the eye of every image file, for OU-CoViT.")] = None,
+    level: Annotated[float, Option(help="Of OU-CoViT's prediction intervals.")] = 0.9,
+    given: Annotated[
+        list[str] | None, Option(help="Labels that the manifest holds for some eyes: predict the rest given those.")
+    ] = None,
     batch_size: BatchSize = 16,
     loader: Loader = "auto",
     device: Device = "auto",
@@ -46,4 +50,5 @@ def predict(
     """Write a trained model's predictions, a row per image."""
     from fundusfast.deploy import saved
 
-    say(f"Wrote {saved.predict(run, inputs, out, eye, batch_size, device, loader)} rows to {out}")
+    rows = saved.predict(run, inputs, out, eye, batch_size, device, loader, level, names(given))
+    say(f"Wrote {rows} rows to {out}")

@@ -1,5 +1,6 @@
 """`fit_copula`: σ from the residuals, then Γ by penalised likelihood or as the paper does."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -8,13 +9,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fundusfast.copula import uncertainty
+from fundusfast.copula.data import as_data
 from fundusfast.errors import InputError, require
-from fundusfast.ops.copula import check_predictions, copula_nll
+from fundusfast.ops.copula import copula_nll
 from fundusfast.reference.copula import probit_of_logit
 
 MIN_PATIENTS = 10
 MIN_EIGENVALUE = 1e-4
-DEFAULT_PENALTY = 4.0  # chosen by benchmarks/copula_penalty.py
+DEFAULT_PENALTY = 4.0  # chosen by benchmarks/copula_fit.py
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,8 @@ class CopulaFit:
 
     sigma: Tensor
     gamma: Tensor
+    sigma_se: Tensor | None = None  # standard errors, if they were computed
+    gamma_se: Tensor | None = None
 
 
 def fit_copula(
@@ -32,46 +37,45 @@ def fit_copula(
     y_binary: Any,
     method: Literal["likelihood", "paper"] = "likelihood",
     penalty: float = DEFAULT_PENALTY,
+    standard_errors: bool = True,
 ) -> CopulaFit:
     """Fits the parameters of `ff.nn.CopulaLoss`. Give it held-out predictions: training residuals are too small.
 
     Takes tensors or arrays, shaped as for the loss; NaN marks a label that was not measured.
     "likelihood" minimises the summed loss − penalty · log det Γ, so its pull towards independence fades as
-    data grows. "paper" correlates residuals with predicted scores, and is not consistent.
+    data grows. "paper" correlates residuals with predicted scores, and is not consistent, so it has no standard
+    errors. They take a backward pass for each entry of Γ, which with dozens of columns outlasts the fit.
     """
     require(method in ("likelihood", "paper"), f'method must be "likelihood" or "paper", not {method!r}')
-    require(penalty >= 0, f"penalty must not be negative, not {penalty}")
+    require(0 <= penalty < math.inf, f"penalty must be finite and not negative, not {penalty}")
     device = mean.device if isinstance(mean, Tensor) else torch.device("cpu")
     # The fit needs autograd even if it is called from an evaluation loop.
     with torch.inference_mode(False), torch.enable_grad():
-        data = [
-            torch.as_tensor(t).detach().to("cpu", torch.float64, copy=True)
-            for t in (mean, logit, y_continuous, y_binary)
-        ]
-        _check(*data)
+        data = as_data(mean, logit, y_continuous, y_binary)
+        _require_enough(*data)
         residual = data[2] - data[0]
         if method == "paper":
-            sigma, gamma = _as_in_paper(residual, data[1])
+            fitted = _as_in_paper(residual, data[1])
         else:
             sigma = residual.square().nanmean(0).sqrt()
             gamma = _by_likelihood(data, sigma, penalty)
-    return CopulaFit(sigma.to(device), gamma.to(device))
+            fitted = (
+                sigma,
+                gamma,
+                *(uncertainty.standard_errors(data, sigma, gamma, penalty) if standard_errors else ()),
+            )
+    return CopulaFit(*(t.to(device) for t in fitted))
 
 
-def _check(mean: Tensor, logit: Tensor, y_continuous: Tensor, y_binary: Tensor) -> None:
-    check_predictions(mean, logit, y_continuous, y_binary)
+def _require_enough(mean: Tensor, logit: Tensor, y_continuous: Tensor, y_binary: Tensor) -> None:
     for name, predictions, labels in (("y_continuous", mean, y_continuous), ("y_binary", logit, y_binary)):
         for column in range(labels.shape[1]):
             seen = ~labels[:, column].isnan()
             values, predicted, where = (labels[seen, column], predictions[seen, column], f"column {column} of {name}")
-            require(len(values) >= MIN_PATIENTS, f"{where} has {len(values)} labels; the fit needs {MIN_PATIENTS}")
-            require(
-                bool((values - predicted).isfinite().all()), f"{where} has a label or prediction that is not finite"
-            )
+            require(len(values) >= MIN_PATIENTS, f"{where} has {len(values)} patients; the fit needs {MIN_PATIENTS}")
             if name == "y_continuous":
                 require(bool((values != predicted).any()), f"{where} is predicted exactly, so its sigma would be 0")
             else:
-                require(bool(((values == 0) | (values == 1)).all()), f"{where} holds a label other than 0, 1 or NaN")
                 require(len(values.unique()) == 2, f"{where} has one class only")
 
 
@@ -102,7 +106,7 @@ def _by_likelihood(data: list[Tensor], sigma: Tensor, penalty: float) -> Tensor:
     return ((gamma + gamma.T) / 2).fill_diagonal_(1)
 
 
-def _as_in_paper(residual: Tensor, logit: Tensor) -> tuple[Tensor, Tensor]:
+def _as_in_paper(residual: Tensor, logit: Tensor) -> tuple[Tensor, ...]:
     """Pearson correlations over the patients with every score, which keeps the matrix positive semi-definite."""
     scores = torch.cat([residual, probit_of_logit(logit)], dim=1)
     scores = scores[~scores.isnan().any(1)]

@@ -39,10 +39,11 @@ def with_splits(manifest: Manifest, binary: Sequence[str], seed: int) -> Manifes
 def pair_eyes(manifest: Manifest) -> np.ndarray:
     """(pairs, 2) positions of a left and a right image, −1 where an eye has none. Each image appears once.
 
-    Within a patient's visit, the n-th image of the left eye goes with the n-th of the right.
+    Within a patient's visit, the n-th image of the left eye goes with the n-th of the right. An image with no
+    patient stays alone.
     """
     rows = manifest.rows
-    nth = rows.groupby(["patient", "visit", "eye"]).cumcount()
+    nth = rows.groupby(["patient", "visit", "eye"]).cumcount().where(rows["patient"] != "", np.arange(len(rows)))
     pair = rows.groupby(["patient", "visit", nth]).ngroup().to_numpy()
     pairs = np.full((pair.max(initial=-1) + 1, 2), -1)
     pairs[pair, manifest.eyes] = np.arange(len(rows))
@@ -52,3 +53,9 @@ def pair_eyes(manifest: Manifest) -> np.ndarray:
 def by_pair(values: np.ndarray, pairs: np.ndarray) -> np.ndarray:
     """(images, L) -> (pairs, 2L): the left eye's values, then the right's; NaN for an absent eye."""
     return np.where(pairs[:, :, None] < 0, np.nan, values[pairs]).reshape(len(pairs), 2 * values.shape[1])
+
+
+def by_image(values: np.ndarray, pairs: np.ndarray) -> np.ndarray:
+    """The inverse of `by_pair`."""
+    present = pairs >= 0
+    return values.reshape(len(pairs), 2, values.shape[1] // 2)[present][pairs[present].argsort()]

@@ -12,6 +12,7 @@ from fundusfast.data.manifest import Manifest, manifest_of_images, read_manifest
 from fundusfast.diagnostics.machine import choose_device
 from fundusfast.errors import require
 from fundusfast.evaluation import predictions
+from fundusfast.evaluation.joint import LEVEL, joint_columns
 from fundusfast.evaluation.metrics import Metrics, score
 from fundusfast.training import run_folder
 from fundusfast.training.config import RunConfig, read_config
@@ -40,7 +41,7 @@ def evaluate(
         if seen.any():
             logger.info("Left out %d images of patients that the run trained or validated on", seen.sum())
         images = images.where(~seen)
-    return score(images, _outputs(run, images, batch_size, device, loader), len(config.continuous))
+    return score(images, _outputs(run, images, batch_size, device, loader), len(config.continuous), config.joint)
 
 
 def predict(
@@ -51,19 +52,41 @@ def predict(
     batch_size: int = 16,
     device: str = "auto",
     loader: str = "auto",
+    level: float = LEVEL,
+    given: Sequence[str] = (),
 ) -> int:
-    """Writes a row for each image of a manifest, or of files and folders, and returns their number."""
+    """Writes a row for each image of a manifest, or of files and folders, and returns their number.
+
+    A run with a copula adds intervals at `level`, and each binary label's chance in either eye and in both. All its
+    predictions are then conditioned on the manifest's values of the labels named in `given`.
+    """
     config = read_config(run)
+    require(0 < level < 1, f"level must be between 0 and 1, not {level}")
+    require(bool(config.joint) or not given, f"`--given` needs an OU-CoViT run with a copula, and {run} has none")
+    spelling = {name.casefold(): name for name in config.labels}
+    for name in given:
+        require(name.casefold() in spelling, f"`--given` names {name!r}; the run's labels are {config.labels}")
+    given = [name for name in config.labels if name in {spelling[asked.casefold()] for asked in given}]
     require(not out.exists(), f"{out} already exists; choose another file")
     require(out.parent.is_dir(), f"the folder of {out} does not exist")
     if len(inputs) == 1 and inputs[0].suffix.lower() not in SUFFIXES and not inputs[0].is_dir():
         require(eye is None, "`--eye` is for image files; a manifest gives the eye in its own column")
-        images = read_manifest(inputs[0], needs=_needs(config))
+        continuous, binary = ([name for name in names if name in given] for names in (config.continuous, config.binary))
+        images = read_manifest(inputs[0], continuous, binary, _needs(config) + (("patient",) if given else ()))
     else:
+        require(not given, "`--given` needs a manifest that holds the measurements")
         require(bool(eye) or not _needs(config), "OU-CoViT needs each image's eye: give `--eye`, or a manifest")
         images = manifest_of_images([file for path in inputs for file in _image_files(path)], eye)
     outputs = _outputs(run, check_images(images), batch_size, device, loader)
-    predictions.write_predictions(out, images, outputs, config.labels, len(config.continuous))
+    columns = predictions.point_columns(outputs, config.labels, len(config.continuous))
+    if config.joint:
+        found = joint_columns(images, outputs, config.continuous, config.binary, config.joint, level, given)
+        for (label, part), values in found.items():
+            name = f"{label}_{part}" if part else label
+            while part and name in columns:  # one of the user's labels has that name
+                name += "_"
+            columns[name] = values
+    predictions.write_predictions(out, images, columns)
     return len(images)
 
 

@@ -6,17 +6,23 @@ import numpy as np
 from sklearn.metrics import average_precision_score, roc_auc_score
 
 from fundusfast.data.manifest import Manifest
+from fundusfast.evaluation.joint import coverage
 
 Metrics = dict[str, dict[str, Any]]
 
 
-def score(manifest: Manifest, outputs: np.ndarray, continuous: int) -> Metrics:
-    """`outputs` (images, labels) holds the continuous labels' predictions, then the binary labels' logits."""
+def score(manifest: Manifest, outputs: np.ndarray, continuous: int, joint: dict[str, Any] | None = None) -> Metrics:
+    """`outputs` (images, labels) holds the continuous labels' predictions, then the binary labels' logits.
+
+    With a run's `joint` model, a continuous label also gets the coverage of its 90% intervals.
+    """
     metrics = {}
     for column, (name, labels) in enumerate(manifest.labels.items()):
         seen = labels.notna().to_numpy()
         measure = _regression if column < continuous else _classification
         metrics[name] = {**measure(labels.to_numpy()[seen], outputs[seen, column]), "images": int(seen.sum())}
+    for name, share in coverage(manifest, outputs, continuous, joint).items() if joint else ():
+        metrics[name]["coverage"] = share
     return metrics
 
 

@@ -37,9 +37,10 @@ def predict(
     return outputs
 
 
-def write_predictions(path: Path, manifest: Manifest, outputs: np.ndarray, labels: list[str], continuous: int) -> None:
-    """A row per image: continuous labels in their own units, binary labels as probabilities."""
-    columns = {name: manifest.rows[name].to_numpy() for name in ("image", "patient", "eye")}
-    for i, name in enumerate(labels):
-        columns[name] = outputs[:, i] if i < continuous else expit(outputs[:, i])
-    write_table(path, columns)
+def point_columns(outputs: np.ndarray, labels: list[str], continuous: int) -> dict[str, np.ndarray]:
+    """Continuous labels in their own units, binary labels as probabilities."""
+    return {name: outputs[:, i] if i < continuous else expit(outputs[:, i]) for i, name in enumerate(labels)}
+
+
+def write_predictions(path: Path, manifest: Manifest, columns: dict[str, np.ndarray]) -> None:
+    write_table(path, {name: manifest.rows[name].to_numpy() for name in ("image", "patient", "eye")} | columns)

@@ -20,8 +20,9 @@ class RunConfig:
     continuous: list[str]
     binary: list[str]
     label_scale: dict[str, dict[str, float]] = field(default_factory=dict)  # label -> its mean and std
-    sigma: list[float] | None = None  # in the labels' units: the left eye's, then the right's
+    sigma: list[float] | None = None  # of the copula loss, in the labels' units: the left eye's, then the right's
     gamma: list[list[float]] | None = None
+    joint: dict[str, Any] | None = None  # the fields of a `CopulaFit` to the final model, for joint predictions
     settings: dict[str, Any] = field(default_factory=dict)  # a record of the run; nothing reads it
 
     @property

@@ -58,6 +58,10 @@ class Method(ABC):
     def quality(self, metrics: Metrics) -> float:
         """Of the validation metrics; the epoch where it is highest is kept."""
 
+    def fit_joint(self, outputs: np.ndarray) -> dict[str, Any] | None:
+        """`RunConfig.joint`, from the final model's outputs on the validation split."""
+        return None
+
     @abstractmethod
     def samples(self) -> list[Sample]:
         """Calls of the ops that this run relies on, to check on a GPU before the first step."""

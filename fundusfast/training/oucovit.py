@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -15,9 +15,10 @@ from fundusfast.copula.fit import MIN_PATIENTS
 from fundusfast.data.augmentation import Augmentation
 from fundusfast.data.images import check_images
 from fundusfast.data.manifest import EYES, Manifest, read_manifest
-from fundusfast.data.patients import by_pair, pair_eyes, with_splits
+from fundusfast.data.patients import pair_eyes, with_splits
 from fundusfast.diagnostics import samples
-from fundusfast.errors import require
+from fundusfast.errors import InputError, require
+from fundusfast.evaluation.joint import paired
 from fundusfast.evaluation.metrics import Metrics
 from fundusfast.models import OUCoViT
 from fundusfast.nn import CopulaLoss
@@ -37,6 +38,7 @@ from fundusfast.training.settings import OUCoViTSettings
 logger = logging.getLogger("fundusfast")
 # No flip, which would turn a left eye into a right one, and no zoom: scale is the cue for axial length.
 AUGMENTATION = Augmentation(rotation=10, jitter=0.1)
+MAX_COLUMNS_WITH_ERRORS = 16  # beyond this, the standard errors of Γ take longer than its fit
 
 
 class OUCoViTMethod(Method):
@@ -75,19 +77,15 @@ class OUCoViTMethod(Method):
                 )
                 require(values.nunique() > 1, f"{where} needs two different values in the val split {advice}")
         if self.settings.copula == "paper":
-            y_continuous, _ = self._paired(val.labels.to_numpy(), pair_eyes(val))
+            y_continuous, _ = paired(val.labels.to_numpy(), pair_eyes(val), len(self.settings.continuous))
             complete = (~np.isnan(y_continuous)).all(1) & (pair_eyes(val) >= 0).all(1)
             require(complete.sum() >= MIN_PATIENTS, f"{val.source} needs {MIN_PATIENTS} complete val patients {advice}")
-
-    def _paired(self, values: np.ndarray, pairs: np.ndarray) -> list[np.ndarray]:
-        """Per-image values -> their continuous and binary parts, a row per pair of eyes."""
-        return [by_pair(part, pairs).astype(np.float32) for part in np.hsplit(values, [len(self.settings.continuous)])]
 
     def batches(self, epoch: int) -> list[Batch]:
         train, seed = self.manifest.split("train"), self.settings.seed
         augmentation = AUGMENTATION if self.settings.augment else Augmentation()
         paths, pairs = train.paths, pair_eyes(train)
-        labels = self._paired(train.labels.to_numpy(), pairs)
+        labels = paired(train.labels.to_numpy(np.float32), pairs, len(self.settings.continuous))
         # The other eye stands in for an absent one. Its labels are NaN, so it adds nothing to the loss.
         images = np.where(pairs < 0, pairs[:, ::-1], pairs)
         return [
@@ -108,22 +106,32 @@ class OUCoViTMethod(Method):
         if settings.copula == "none":
             yield self._stage("no copula", settings.epochs, lr, self._empirical_loss)
             return
-        val = self.manifest.split("val")
-        pairs = pair_eyes(val)
-        mean, logit = self._paired(validate(), pairs)
-        y_continuous, y_binary = self._paired(val.labels.to_numpy(), pairs)
-        fit = fit_copula(mean, logit, y_continuous, y_binary, settings.copula)
-        self._record(fit)
+        fit = self._fit(validate(), settings.copula, "Copula of the loss")
+        self.config = replace(self.config, sigma=fit.sigma.tolist(), gamma=fit.gamma.tolist())
         copula = CopulaLoss(fit.sigma, fit.gamma).to(self.model.label_std.device)
         yield self._stage("copula", settings.epochs, lr, lambda images, labels: copula(*self.model(*images), *labels))
 
-    def _record(self, fit: CopulaFit) -> None:
-        self.config = replace(self.config, sigma=fit.sigma.tolist(), gamma=fit.gamma.tolist())
-        order = [
-            f"{name} {eye}" for names in (self.config.continuous, self.config.binary) for eye in EYES for name in names
-        ]
+    def fit_joint(self, outputs: np.ndarray) -> dict[str, Any] | None:
+        """Always by likelihood, and afresh: the last stage has changed the residuals."""
+        try:
+            fit = self._fit(outputs, "likelihood", "Copula of the final model")
+        except InputError as error:
+            logger.info("Predictions will have no intervals, as the val split cannot fit a copula: %s", error)
+            return None
+        return {name: None if values is None else values.tolist() for name, values in vars(fit).items()}
+
+    def _fit(self, outputs: np.ndarray, method: Literal["likelihood", "paper"], title: str) -> CopulaFit:
+        val, config = self.manifest.split("val"), self.config
+        pairs, continuous = pair_eyes(val), len(config.continuous)
+        order = [f"{name} {eye}" for names in (config.continuous, config.binary) for eye in EYES for name in names]
+        mean, logit = paired(outputs, pairs, continuous)
+        labels = paired(val.labels.to_numpy(), pairs, continuous)
+        fit = fit_copula(
+            mean, logit, labels[0], labels[1], method, standard_errors=len(order) <= MAX_COLUMNS_WITH_ERRORS
+        )
         sigma, gamma = (np.array2string(t.numpy(), precision=2, floatmode="fixed") for t in (fit.sigma, fit.gamma))
-        logger.info("Copula over %s: sigma %s, gamma\n%s", ", ".join(order), sigma, gamma)
+        logger.info("%s, over %s: sigma %s, gamma\n%s", title, ", ".join(order), sigma, gamma)
+        return fit
 
     def _stage(self, name: str, epochs: int, lr: float, loss: Callable[..., Tensor]) -> Stage:
         optimizer = torch.optim.Adam([p for p in self.model.parameters() if p.requires_grad], lr, fused=True)

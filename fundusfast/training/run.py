@@ -5,13 +5,14 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from fundusfast.data.loader import Loader, choose_loader
 from fundusfast.diagnostics.accuracy import require_sound
 from fundusfast.diagnostics.machine import choose_device, choose_dtype, describe, name_of
 from fundusfast.evaluation.metrics import score
-from fundusfast.evaluation.predictions import predict, write_predictions
+from fundusfast.evaluation.predictions import point_columns, predict, write_predictions
 from fundusfast.ops import use_backend
 from fundusfast.training import run_folder
 from fundusfast.training.cdcl import CdCLMethod
@@ -43,19 +44,20 @@ def train(settings: CdCLSettings | OUCoViTSettings) -> dict[str, Any]:
         trainer.fit()
         # Paths stay out of the record: they can name a patient or a person, and a model gets passed on.
         record = {name: value for name, value in asdict(settings).items() if name not in ("manifest", "source", "out")}
-        run_folder.save(out, method.model, replace(method.config, settings=record))
-        metrics = {**_evaluate(method, trainer.loader, out), "history": trainer.history, "machine": machine}
+        outputs = _predict(method, trainer.loader, "val")
+        config = replace(method.config, joint=method.fit_joint(outputs), settings=record)
+        run_folder.save(out, method.model, config)
+        continuous = len(config.continuous)
+        metrics: dict[str, Any] = {"val": score(method.manifest.split("val"), outputs, continuous, config.joint)}
+        if test := method.manifest.split("test"):
+            outputs = _predict(method, trainer.loader, "test")
+            metrics["test"] = score(test, outputs, continuous, config.joint)
+            write_predictions(out / "predictions.csv", test, point_columns(outputs, config.labels, continuous))
+        metrics |= {"history": trainer.history, "machine": machine}
         run_folder.write_json(out / "metrics.json", metrics)
     return metrics
 
 
-def _evaluate(method: Method, loader: Loader, out: Path) -> dict[str, Any]:
-    """The final figures, in float32 as `evaluate` and `predict` compute them."""
-    metrics, continuous = {}, len(method.config.continuous)
-    for name in ("val", "test"):
-        if part := method.manifest.split(name):
-            outputs = predict(method.model, part, loader, method.images_per_step)
-            metrics[name] = score(part, outputs, continuous)
-            if name == "test":
-                write_predictions(out / "predictions.csv", part, outputs, method.config.labels, continuous)
-    return metrics
+def _predict(method: Method, loader: Loader, split: str) -> np.ndarray:
+    """In float32, as `evaluate` and `predict` do."""
+    return predict(method.model, method.manifest.split(split), loader, method.images_per_step)

@@ -1,0 +1,58 @@
+"""The copula's view of both eyes, as columns beside each image's prediction."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from fundusfast.copula import predict_joint
+from fundusfast.data.manifest import Manifest
+from fundusfast.data.patients import by_image, by_pair, pair_eyes
+
+LEVEL = 0.9
+
+
+def paired(values: np.ndarray, pairs: np.ndarray, continuous: int) -> list[np.ndarray]:
+    """Per-image values -> their continuous and binary parts, a row per pair of eyes."""
+    return [by_pair(part, pairs) for part in np.hsplit(values, [continuous])]
+
+
+def joint_columns(
+    manifest: Manifest,
+    outputs: np.ndarray,
+    continuous: Sequence[str],
+    binary: Sequence[str],
+    joint: Mapping[str, Any],
+    level: float = LEVEL,
+    given: Sequence[str] = (),
+) -> dict[tuple[str, str], np.ndarray]:
+    """(label, part) -> a value per image, given the manifest's values of the `given` labels.
+
+    The parts are "" (the prediction), "lower" and "upper" of a continuous label; "", "either" and "both" of a binary.
+    """
+    pairs = pair_eyes(manifest)
+    measured = manifest.labels[list(given)].reindex(columns=[*continuous, *binary]).to_numpy(float)
+    mean, logit = paired(outputs, pairs, len(continuous))
+    y_continuous, y_binary = paired(measured, pairs, len(continuous))
+    found = predict_joint(mean, logit, joint["sigma"], joint["gamma"], y_continuous, y_binary, level)
+    parts = (
+        (continuous, {"": found.mean, "lower": found.lower, "upper": found.upper}),
+        (binary, {"": found.probability, "either": found.either.repeat(1, 2), "both": found.both.repeat(1, 2)}),
+    )
+    return {
+        (name, part): by_image(values.numpy(), pairs)[:, i]
+        for names, tables in parts
+        for i, name in enumerate(names)
+        for part, values in tables.items()
+    }
+
+
+def coverage(manifest: Manifest, outputs: np.ndarray, continuous: int, joint: Mapping[str, Any]) -> dict[str, Any]:
+    """For each continuous label, the share of its measured values inside their 90% interval."""
+    names = list(manifest.labels)
+    columns = joint_columns(manifest, outputs, names[:continuous], names[continuous:], joint)
+    shares = {}
+    for name, values in manifest.labels.iloc[:, :continuous].items():
+        inside = values.between(columns[name, "lower"], columns[name, "upper"])
+        shares[name] = float(inside.sum() / values.count()) if values.count() else None
+    return shares
