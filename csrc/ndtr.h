@@ -86,19 +86,22 @@ FF_SHARED LogNdtr2 log_ndtr2(Real h, Real k, Real rho) {
   const Real low = h < k ? h : k, high = h < k ? k : h;
   const Real a = fabs(low + high) / 2, b = (high - low) / 2;
   const Mask outer = low + high > 0;
-  const Real spread = at_least(sqrt((1 - rho) * (1 + rho)), 1e-50), sign = rho < 0 ? all_lanes(-1) : 1.0;
-  const Real high_given_low = (high - sign * low + (sign - rho) * low) / spread;
-  const Real low_given_high = (low - sign * high + (sign - rho) * high) / spread;
+  const Real spread = at_least(sqrt((1 - rho) * (1 + rho)), 1e-50);
+  const Real whole = rho < -0.5 ? all_lanes(-1) : rho > 0.5 ? all_lanes(1) : 0.0;  // so that near +-1 nothing is lost
+  const Real high_given_low = (high - whole * low + (whole - rho) * low) / spread;
+  const Real low_given_high = (low - whole * high + (whole - rho) * high) / spread;
   const Normal of_low = normal(low), of_high = normal(high);
   const Normal given_low = normal(high_given_low), given_high = normal(low_given_high);
 
   // Integrate phi2 over r from 0 to rho or, if subtracting that would cancel, from -1.
   const Real w_rho = (1 + rho) / spread, z_rho = outer ? -low_given_high : high_given_low;
+  const Real z_zero = outer ? -low : high;
   const Mask from_zero = rho >= 0 || (z_rho > -2 && w_rho > 0.1), backwards = from_zero && rho < 0;
-  Real w = backwards ? 1.0 : w_rho, z = backwards ? b - a : z_rho;
+  Real w = backwards ? 1.0 : w_rho, z = backwards ? z_zero : z_rho;
   Real rest = (fabs(rho) + rho * rho / (1 + spread)) / spread;
+  // Above z = kReach the integrand is nothing, so start there.
   const Real w_reach = (kReach + sqrt(kReach * kReach + 4 * a * b)) / (2 * b);
-  rest = z > kReach ? w_reach / at_most(w_rho, 1.0) - 1 : rest;
+  rest = z > kReach ? (kReach - (backwards ? z_rho : z_zero)) / (b * at_most(w_rho, 1.0) + a / w_reach) : rest;
   w = z > kReach ? w_reach : w;
   z = at_most(z, kReach);
   rest = valid && fabs(rho) < 1 ? (from_zero ? rest : 1e16) : 0.0;

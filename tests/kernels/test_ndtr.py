@@ -72,6 +72,12 @@ def test_kernels_gradient_stays_exact_where_the_value_is_vast(point, lanes):
     assert_within(*(np.array(x)[:, None] for x in (evaluate("kernels", *point), oracle(*point))), 1e-14, 1e-12)
 
 
+@pytest.mark.parametrize("rho", [0.0, 0.5])
+def test_kernel_gives_the_slope_of_a_far_edge(rho, lanes):
+    _, d_h, d_k, _ = evaluate("kernels", -1e20, -1e3, rho)
+    assert [d_h, d_k] == pytest.approx([1e20, 0 if rho else 1e3 + 1e-3])
+
+
 @pytest.mark.parametrize("backend", ["kernels", "reference"])
 @pytest.mark.parametrize("point", [(8.5, 7.0, -0.5), (9.0, 9.0, 0.99), (20.0, 21.0, 0.9), (6.0, 6.0, -0.999)], ids=str)
 def test_a_value_near_zero_keeps_its_relative_accuracy(backend, point):
