@@ -14,8 +14,7 @@ _LUMA = np.array([0.299, 0.587, 0.114])
 class Views:
     """Files, and what to do to each on its canvas. Without matrices, nothing.
 
-    warp (n, 2, 3) maps an output position (x, y, 1) to the canvas, in pixels from the top left corner. It takes the
-    nearest pixel: a lesion can be one pixel wide, and interpolating would blur it in training only.
+    warp (n, 2, 3) maps an output position (x, y, 1) to the canvas, in pixels from the top left corner.
     colour (n, 3, 4) maps (r, g, b, the warped image's mean level) to the new (r, g, b).
     """
 

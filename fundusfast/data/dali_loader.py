@@ -66,10 +66,8 @@ def _inputs(views: Views, preprocessing: Preprocessing) -> list[Any]:
 def _branch(inputs: Sequence[Any], preprocessing: Preprocessing, on_gpu: bool) -> Any:
     encoded, size, warp, colour, lift = inputs
     images = fn.decoders.image(encoded, device="mixed" if on_gpu else "cpu", output_type=types.RGB)
-    images = fn.resize(images, size=size, interp_type=types.INTERP_LANCZOS3, antialias=True)
+    images = fn.resize(images, size=size, interp_type=types.INTERP_LINEAR, antialias=True)
     canvas = [preprocessing.height, preprocessing.width]
-    images = fn.warp_affine(
-        images, matrix=warp, size=canvas, fill_value=0, interp_type=types.INTERP_NN, dtype=types.FLOAT
-    )
+    images = fn.warp_affine(images, matrix=warp, size=canvas, fill_value=0, dtype=types.FLOAT)
     images = fn.coord_transform(images, M=colour) + (lift.gpu() if on_gpu else lift) * fn.reductions.mean(images)
     return math.clamp(images, 0, 255)

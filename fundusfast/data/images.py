@@ -26,7 +26,7 @@ def read_image(path: str, preprocessing: Preprocessing) -> np.ndarray:
         image = image if image.mode == "RGB" else image.convert("RGB")
         top, left, height, width = preprocessing.placement(image.height, image.width)
         canvas = np.zeros((preprocessing.height, preprocessing.width, 3), np.uint8)
-        resized = image.resize((width, height), Image.Resampling.LANCZOS)
+        resized = image.resize((width, height), Image.Resampling.BILINEAR)
         canvas[top : top + height, left : left + width] = np.asarray(resized)
     return canvas
 

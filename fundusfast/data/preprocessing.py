@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """Upright RGB, scaled to fit height × width (Lanczos, antialiased), centred on black, normalised.
+    """Upright RGB, scaled to fit height × width (bilinear, antialiased), centred on black, normalised.
 
     `mean` and `std` are per channel, on the scale 0 to 1.
     """

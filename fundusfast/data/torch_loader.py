@@ -52,8 +52,7 @@ def _augment(canvases: Tensor, views: Views) -> Tensor:
     to_pixels = np.array([[width / 2, 0, width / 2], [0, height / 2, height / 2], [0, 0, 1]])
     theta = (views.warp @ to_pixels / to_pixels[:2, 2:] - [0, 0, 1]).astype(np.float32)
     warp, colour = (torch.from_numpy(m).to(images.device, non_blocking=True) for m in (theta, views.colour))
-    grid = F.affine_grid(warp, list(images.shape), align_corners=False)
-    images = F.grid_sample(images, grid, mode="nearest", align_corners=False)
+    images = F.grid_sample(images, F.affine_grid(warp, list(images.shape), align_corners=False), align_corners=False)
     pixels = images.flatten(2).mT
     pixels = torch.baddbmm(colour[:, None, :, 3] * images.mean((1, 2, 3))[:, None, None], pixels, colour[:, :, :3].mT)
     return pixels.clamp_(0, 255).unflatten(1, (height, width)).permute(0, 3, 1, 2)
