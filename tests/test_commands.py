@@ -162,7 +162,7 @@ def test_oucovit_ablations(eyes, tmp_path, options):
     "options",
     [
         ("--loader", "dali" if has_dali() else "torch"),
-        ("--no-scale-bias-correction",),
+        ("--no-scale-bias-correction", "--rotation", 20, "--no-flip", "--crop", 0.3, "--jitter", 0),
         ("--no-global-branch", "--average-flips", "--ema", 0.9),
         None,
     ],
@@ -192,6 +192,7 @@ def test_an_existing_run_is_never_touched(trained, eyes):
         (("--binary", "glaucoma"), "no column 'glaucoma'"),
         (("--image-size", "big"), "--image-size must be"),
         (("--epochs", 0), "epochs must be at least 1"),
+        (("--crop", 1), "crop must be from 0 to 0.9"),
         (("--lr", "nan"), "lr must be above 0"),
         (("--backbone", "vit_nonesuch"), "cannot load the backbone"),
         (("--backbone", "resnet18"), "backbone 'resnet18'"),

@@ -50,6 +50,16 @@ def test_cdcl_loss_is_twice_the_targets_plus_the_mixups(method):
     torch.testing.assert_close(next(method.stages(None)).loss(images, labels), expected)
 
 
+def test_moving_average_starts_by_weighing_each_step_as_its_number():
+    model = torch.nn.BatchNorm1d(1)  # its weight starts at 1
+    average = MovingAverage(model, 0.999)
+    for value in (4.0, 7.0):
+        model.weight.data.fill_(value)
+        average.update()
+    with average.applied():
+        assert model.weight.item() == pytest.approx((1 * 1 + 2 * 4 + 3 * 7) / 6)
+
+
 def test_moving_average_is_lent_to_the_model_and_taken_back():
     model = torch.nn.BatchNorm1d(1)
     average = MovingAverage(model, 0.5)

@@ -1,6 +1,7 @@
 """`fundusfast train`. Each option is a field of the method's settings, which hold the defaults."""
 
 import re
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -20,7 +21,12 @@ Backbone = Annotated[str, Option(help="A timm model name.")]
 ImageSize = Annotated[str | None, Option(help="Pixels: a side, or HEIGHTxWIDTH.")]
 Rate = Annotated[float, Option(help="Learning rate.")]
 Pretrained = Annotated[bool, Option(help="Start from the backbone's published weights.")]
-Augment = Annotated[bool, Option(help="Warp and recolour the training images.")]
+_augmentation = partial(Option, rich_help_panel="Augmentation")
+Augment = Annotated[bool, _augmentation(help="Warp and recolour the training images.")]
+Rotation = Annotated[float, _augmentation(help="Degrees, either way.")]
+Flip = Annotated[bool, _augmentation(help="Mirror half of the images.")]
+Crop = Annotated[float, _augmentation(help="Zoom in, cutting off up to this share of each side.")]
+Jitter = Annotated[float, _augmentation(help="Change brightness, contrast and saturation by up to this share.")]
 Ema = Annotated[float, Option(help="Keep a moving average of the weights, with this decay a step; 0 is off.")]
 Seed = Annotated[int, Option(help="Of the weights, order, augmentation and dropout.")]
 SplitSeed = Annotated[int, Option(help="Of the 6:2:2 split by patient, if the manifest has no split column.")]
@@ -57,6 +63,10 @@ def cdcl(
     average_flips: Annotated[bool, _method("Predict from four mirrored views of each image.")] = False,
     pretrained: Pretrained = Settings.pretrained,
     augment: Augment = Settings.augment,
+    rotation: Rotation = CdCLSettings.rotation,
+    flip: Flip = CdCLSettings.flip,
+    crop: Crop = CdCLSettings.crop,
+    jitter: Jitter = CdCLSettings.jitter,
     ema: Ema = Settings.ema,
     seed: Seed = Settings.seed,
     split_seed: SplitSeed = Settings.split_seed,
@@ -97,6 +107,10 @@ def oucovit(
     ] = OUCoViTSettings.copula,
     pretrained: Pretrained = Settings.pretrained,
     augment: Augment = Settings.augment,
+    rotation: Rotation = OUCoViTSettings.rotation,
+    flip: Flip = OUCoViTSettings.flip,
+    crop: Crop = OUCoViTSettings.crop,
+    jitter: Jitter = OUCoViTSettings.jitter,
     ema: Ema = Settings.ema,
     seed: Seed = Settings.seed,
     split_seed: SplitSeed = Settings.split_seed,

@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fundusfast.data.augmentation import Augmentation
 from fundusfast.data.images import check_images
 from fundusfast.data.manifest import Manifest, read_manifest
 from fundusfast.data.patients import with_splits
@@ -19,11 +18,19 @@ from fundusfast.errors import require
 from fundusfast.evaluation.metrics import Metrics, mean_of
 from fundusfast.models import CdCL
 from fundusfast.training.config import RunConfig
-from fundusfast.training.method import Batch, Method, Stage, bce, preprocessing_for, require_learnable, shuffled_chunks
+from fundusfast.training.method import (
+    Batch,
+    Method,
+    Stage,
+    augmentation_for,
+    bce,
+    preprocessing_for,
+    require_learnable,
+    shuffled_chunks,
+)
 from fundusfast.training.settings import CdCLSettings
 
 logger = logging.getLogger("fundusfast")
-AUGMENTATION = Augmentation(rotation=180, flip=True, crop=0.05, jitter=0.3)
 
 
 class CdCLMethod(Method):
@@ -58,7 +65,7 @@ class CdCLMethod(Method):
 
     def batches(self, epoch: int) -> list[Batch]:
         seed, canvas = self.settings.seed, self.config.preprocessing
-        augmentation = AUGMENTATION if self.settings.augment else Augmentation()
+        augmentation = augmentation_for(self.settings)
         domains = [self.manifest.split("train")] + ([] if self.source is None else [self.source])
         chunks = shuffled_chunks(len(domains[0]), self.settings.batch_size, [seed, epoch])
         batches = [Batch([], []) for _ in chunks]

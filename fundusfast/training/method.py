@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from timm.data import resolve_model_data_config
 from torch import Tensor, nn
 
-from fundusfast.data.augmentation import Views
+from fundusfast.data.augmentation import Augmentation, Views
 from fundusfast.data.manifest import Manifest
 from fundusfast.data.preprocessing import Preprocessing
 from fundusfast.diagnostics.samples import Sample
@@ -71,6 +71,12 @@ def preprocessing_for(backbone: Any, settings: Settings) -> Preprocessing:
     timm_config = resolve_model_data_config(backbone)
     height, width = settings.image_size or timm_config["input_size"][1:]
     return Preprocessing(height, width, tuple(timm_config["mean"]), tuple(timm_config["std"]))
+
+
+def augmentation_for(settings: Settings) -> Augmentation:
+    if not settings.augment:
+        return Augmentation()
+    return Augmentation(settings.rotation, settings.flip, settings.crop, settings.jitter)
 
 
 def require_learnable(manifest: Manifest) -> None:

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from fundusfast.copula import CopulaFit, fit_copula
 from fundusfast.copula.fit import MIN_PATIENTS
-from fundusfast.data.augmentation import Augmentation
 from fundusfast.data.images import check_images
 from fundusfast.data.manifest import EYES, Manifest, read_manifest
 from fundusfast.data.patients import pair_eyes, with_splits
@@ -27,6 +26,7 @@ from fundusfast.training.method import (
     Batch,
     Method,
     Stage,
+    augmentation_for,
     bce,
     measured_mean,
     preprocessing_for,
@@ -36,8 +36,6 @@ from fundusfast.training.method import (
 from fundusfast.training.settings import OUCoViTSettings
 
 logger = logging.getLogger("fundusfast")
-# No flip, which would turn a left eye into a right one, and no zoom: scale is the cue for axial length.
-AUGMENTATION = Augmentation(rotation=10, jitter=0.1)
 MAX_COLUMNS_WITH_ERRORS = 16  # beyond this, the standard errors of Γ take longer than its fit
 
 
@@ -83,7 +81,7 @@ class OUCoViTMethod(Method):
 
     def batches(self, epoch: int) -> list[Batch]:
         train, seed = self.manifest.split("train"), self.settings.seed
-        augmentation = AUGMENTATION if self.settings.augment else Augmentation()
+        augmentation = augmentation_for(self.settings)
         paths, pairs = train.paths, pair_eyes(train)
         labels = paired(train.labels.to_numpy(np.float32), pairs, len(self.settings.continuous))
         # The other eye stands in for an absent one. Its labels are NaN, so it adds nothing to the loss.

@@ -23,6 +23,10 @@ class Settings:
     image_size: tuple[int, int] | None = None  # height, width; None is the backbone's own
     pretrained: bool = True
     augment: bool = True
+    rotation: float  # these four are the fields of `Augmentation`
+    flip: bool
+    crop: float
+    jitter: float
     ema: float = 0.0  # the decay, per step, of the averaged weights that are validated and kept; 0 is off
     seed: int = 0
     split_seed: int = 0  # apart from `seed`, so that runs with several seeds share their test patients
@@ -37,6 +41,8 @@ class Settings:
         require(self.seed < 2**63, f"seed must be below 2^63, not {self.seed}")
         require(0 < self.lr < math.inf, f"lr must be above 0, not {self.lr}")
         require(0 <= self.ema < 1, f"ema must be at least 0 and below 1, not {self.ema}")
+        for name, most in (("rotation", 180), ("crop", 0.9), ("jitter", 1)):
+            require(0 <= getattr(self, name) <= most, f"{name} must be from 0 to {most}, not {getattr(self, name)}")
         fits = all(16 <= side <= MAX_IMAGE_SIDE for side in self.image_size or ())
         require(fits, f"image_size must be between 16 and {MAX_IMAGE_SIDE} pixels a side, not {self.image_size}")
 
@@ -54,6 +60,10 @@ class CdCLSettings(Settings):
     epochs: int = 50  # the paper gives no limit, only its patience
     batch_size: int = 4  # target images; as many mixups join them
     lr: float = 1e-3
+    rotation: float = 180
+    flip: bool = True
+    crop: float = 0.05
+    jitter: float = 0.3
     patience: int = 10
     ratio: float = 4
     mixup: float = 0.7
@@ -79,6 +89,10 @@ class OUCoViTSettings(Settings):
     lr: float = 1e-4
     final_lr: float | None = None  # of the last stage; None is `lr`
     lr_drop: int = 10  # epochs into each stage after which its rate is a tenth
+    rotation: float = 10
+    flip: bool = False  # it would turn a left eye into a right one
+    crop: float = 0.0  # scale is the cue for axial length
+    jitter: float = 0.1
     rank: int = 8
     alpha: float | None = None
     targets: tuple[str, ...] = ("q", "v", "o")

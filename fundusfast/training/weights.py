@@ -24,7 +24,7 @@ class MovingAverage:
     def update(self) -> None:
         if self.live:
             self.steps += 1
-            decay = min(self.decay, self.steps / (self.steps + 9))  # a short memory at first, to forget the start
+            decay = min(self.decay, self.steps / (self.steps + 2))  # at first, each step weighs as its number
             get_ema_multi_avg_fn(decay)(self.average, self.live, self.steps)
 
     @contextmanager
