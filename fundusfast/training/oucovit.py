@@ -127,7 +127,7 @@ class OUCoViTMethod(Method):
         fit = fit_copula(
             mean, logit, labels[0], labels[1], method, standard_errors=len(order) <= MAX_COLUMNS_WITH_ERRORS
         )
-        sigma, gamma = (np.array2string(t.numpy(), precision=2, floatmode="fixed") for t in (fit.sigma, fit.gamma))
+        sigma, gamma = ", ".join(f"{s:.3g}" for s in fit.sigma.tolist()), fit.gamma.numpy().round(2)
         logger.info("%s, over %s: sigma %s, gamma\n%s", title, ", ".join(order), sigma, gamma)
         return fit
 
