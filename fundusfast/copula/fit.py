@@ -59,11 +59,8 @@ def fit_copula(
         else:
             sigma = residual.square().nanmean(0).sqrt()
             gamma = _by_likelihood(data, sigma, penalty)
-            fitted = (
-                sigma,
-                gamma,
-                *(uncertainty.standard_errors(data, sigma, gamma, penalty) if standard_errors else ()),
-            )
+            errors = uncertainty.standard_errors(data, sigma, gamma, penalty) if standard_errors else ()
+            fitted = (sigma, gamma, *errors)
     return CopulaFit(*(t.to(device) for t in fitted))
 
 

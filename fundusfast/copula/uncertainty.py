@@ -32,7 +32,8 @@ def standard_errors(data: list[Tensor], sigma: Tensor, gamma: Tensor, penalty: f
     for i, total in enumerate(equations.sum(0)):
         slopes[i] = torch.cat(torch.autograd.grad(total, (sigma, entries), retain_graph=True, materialize_grads=True))
 
-    upper, lower = gamma.inverse()[rows], gamma.inverse()[columns]
+    precision = gamma.inverse()
+    upper, lower = precision[rows], precision[columns]
     curvature = upper[:, rows] * lower[:, columns] + upper[:, columns] * lower[:, rows]
     prior = torch.block_diag(gamma.new_zeros(continuous, continuous), 2 * penalty * curvature)  # of −log det Γ
     bread, singular = torch.linalg.inv_ex(prior + slopes)

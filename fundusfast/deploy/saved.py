@@ -66,7 +66,7 @@ def predict(
     spelling = {name.casefold(): name for name in config.labels}
     for name in given:
         require(name.casefold() in spelling, f"`--given` names {name!r}; the run's labels are {config.labels}")
-    given = [name for name in config.labels if name in {spelling[asked.casefold()] for asked in given}]
+    given = list({spelling[name.casefold()] for name in given})
     require(not out.exists(), f"{out} already exists; choose another file")
     require(out.parent.is_dir(), f"the folder of {out} does not exist")
     if len(inputs) == 1 and inputs[0].suffix.lower() not in SUFFIXES and not inputs[0].is_dir():

@@ -39,12 +39,11 @@ def joint_columns(
         (continuous, {"": found.mean, "lower": found.lower, "upper": found.upper}),
         (binary, {"": found.probability, "either": found.either.repeat(1, 2), "both": found.both.repeat(1, 2)}),
     )
-    return {
-        (name, part): by_image(values.numpy(), pairs)[:, i]
-        for names, tables in parts
-        for i, name in enumerate(names)
-        for part, values in tables.items()
-    }
+    columns: dict[tuple[str, str], np.ndarray] = {}
+    for names, tables in parts:
+        per_image = {part: by_image(values.numpy(), pairs) for part, values in tables.items()}
+        columns |= {(name, part): values[:, i] for i, name in enumerate(names) for part, values in per_image.items()}
+    return columns
 
 
 def coverage(manifest: Manifest, outputs: np.ndarray, continuous: int, joint: Mapping[str, Any]) -> dict[str, Any]:

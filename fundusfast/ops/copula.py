@@ -1,7 +1,7 @@
 """The Gaussian-copula loss over continuous and binary labels."""
 
 import math
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor
@@ -39,7 +39,7 @@ def copula_nll(
     labels = mean.shape[1] + logit.shape[1]
     check_tensor("sigma", sigma, (mean.shape[1],), mean.device)
     check_tensor("gamma", gamma, (labels, labels), mean.device)
-    require(reduction in ("mean", "sum", "none"), f"reduction must be mean, sum or none, not {reduction!r}")
+    require(reduction in get_args(Reduction), f"reduction must be mean, sum or none, not {reduction!r}")
 
     inputs = (mean, logit, y_continuous, y_binary, sigma, gamma)
     # The kernel differentiates by the predictions only. Fitting sigma and gamma takes autograd around log_ndtr2.

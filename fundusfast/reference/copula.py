@@ -10,7 +10,7 @@ from torch.special import erfcx, log_ndtr
 
 from fundusfast.reference import ndtr
 
-TOLERANCE = 1e-5  # of gamma's symmetry and diagonal
+TOLERANCE = 1e-5  # of gamma's symmetry and diagonal; above the 1e-6 step of a finite-difference check
 
 
 def conditions(sigma: Tensor, gamma: Tensor) -> dict[str, Tensor]:

@@ -36,7 +36,7 @@ from fundusfast.training.method import (
 from fundusfast.training.settings import OUCoViTSettings
 
 logger = logging.getLogger("fundusfast")
-MAX_COLUMNS_WITH_ERRORS = 16  # beyond this, the standard errors of Γ take longer than its fit
+MAX_COLUMNS_WITH_ERRORS = 16  # standard errors take a backward pass for each entry of Γ
 
 
 class OUCoViTMethod(Method):
@@ -104,29 +104,30 @@ class OUCoViTMethod(Method):
         if settings.copula == "none":
             yield self._stage("no copula", settings.epochs, lr, self._empirical_loss)
             return
-        fit = self._fit(validate(), settings.copula, "Copula of the loss")
+        fit = self._fit(validate(), settings.copula, "Copula of the loss", with_errors=False)
         self.config = replace(self.config, sigma=fit.sigma.tolist(), gamma=fit.gamma.tolist())
         copula = CopulaLoss(fit.sigma, fit.gamma).to(self.model.label_std.device)
         yield self._stage("copula", settings.epochs, lr, lambda images, labels: copula(*self.model(*images), *labels))
 
     def fit_joint(self, outputs: np.ndarray) -> dict[str, Any] | None:
         """Always by likelihood, and afresh: the last stage has changed the residuals."""
+        with_errors = len(EYES) * len(self.config.labels) <= MAX_COLUMNS_WITH_ERRORS
         try:
-            fit = self._fit(outputs, "likelihood", "Copula of the final model")
+            fit = self._fit(outputs, "likelihood", "Copula of the final model", with_errors)
         except InputError as error:
             logger.info("Predictions will have no intervals, as the val split cannot fit a copula: %s", error)
             return None
         return {name: None if values is None else values.tolist() for name, values in vars(fit).items()}
 
-    def _fit(self, outputs: np.ndarray, method: Literal["likelihood", "paper"], title: str) -> CopulaFit:
+    def _fit(
+        self, outputs: np.ndarray, method: Literal["likelihood", "paper"], title: str, with_errors: bool
+    ) -> CopulaFit:
         val, config = self.manifest.split("val"), self.config
         pairs, continuous = pair_eyes(val), len(config.continuous)
         order = [f"{name} {eye}" for names in (config.continuous, config.binary) for eye in EYES for name in names]
         mean, logit = paired(outputs, pairs, continuous)
         labels = paired(val.labels.to_numpy(), pairs, continuous)
-        fit = fit_copula(
-            mean, logit, labels[0], labels[1], method, standard_errors=len(order) <= MAX_COLUMNS_WITH_ERRORS
-        )
+        fit = fit_copula(mean, logit, labels[0], labels[1], method, standard_errors=with_errors)
         sigma, gamma = ", ".join(f"{s:.3g}" for s in fit.sigma.tolist()), fit.gamma.numpy().round(2)
         logger.info("%s, over %s: sigma %s, gamma\n%s", title, ", ".join(order), sigma, gamma)
         return fit
