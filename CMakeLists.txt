@@ -38,6 +38,20 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND CMAKE_CXX_COMPILER_ID MATCH
   target_compile_definitions(_C PRIVATE FUNDUSFAST_X86)
 endif()
 
+# GCC alone: its OpenMP runtime is the one that PyTorch loads, and two in a process are not safe.
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64" AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU"
+   AND CMAKE_CXX_COMPILER_VERSION VERSION_GREATER_EQUAL 10)
+  find_package(OpenMP COMPONENTS CXX)
+  if(OpenMP_FOUND)
+    add_library(attention OBJECT csrc/attention.cpp)
+    set_target_properties(attention PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
+    target_compile_options(attention PRIVATE ${FLAGS_8} -mavx512bf16 -mfma -ffp-contract=fast -fno-math-errno)
+    target_link_libraries(attention PUBLIC OpenMP::OpenMP_CXX)
+    target_link_libraries(_C PRIVATE attention)
+    target_compile_definitions(_C PRIVATE FUNDUSFAST_ATTENTION)
+  endif()
+endif()
+
 if(FUNDUSFAST_CUDA)
   target_sources(_C PRIVATE csrc/launch.cu)
   target_compile_definitions(_C PRIVATE FUNDUSFAST_CUDA)

@@ -3,10 +3,12 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <array>
 #include <future>
 #include <stdexcept>
 #include <vector>
 
+#include "attention.h"
 #include "copula.h"
 
 namespace py = pybind11;
@@ -61,6 +63,19 @@ void run_copula(Place place, Crew crew, const Views& v, int64_t count, int64_t c
           place, crew);
 }
 
+#ifdef FUNDUSFAST_ATTENTION
+using HeadViews = std::vector<std::array<int64_t, 4>>;  // address, and the strides of image, head and token
+
+// The views are sums, q, k, v and out; for backward, also grad and the three gradients.
+void run_attention(std::array<int64_t, 5> n, HeadViews v, int threads, uintptr_t scratch) {
+  v.resize(9);
+  const auto at = [&](int i) { return Heads<uint16_t>{reinterpret_cast<uint16_t*>(v[i][0]), v[i][1], v[i][2], v[i][3]}; };
+  const Heads<float> sums{reinterpret_cast<float*>(v[0][0]), v[0][1], v[0][2], v[0][3]};
+  attend({n[0], n[1], n[2], n[3], n[4], at(1), at(2), at(3), at(4), at(5), at(6), at(7), at(8), sums}, threads,
+         reinterpret_cast<uint32_t*>(scratch));
+}
+#endif
+
 }  // namespace
 
 #ifndef FUNDUSFAST_CUDA
@@ -73,4 +88,8 @@ PYBIND11_MODULE(_C, module) {
   module.def("log_ndtr2", &fundusfast::run_ndtr, py::call_guard<py::gil_scoped_release>());
   module.def("copula_nll", &fundusfast::run_copula, py::call_guard<py::gil_scoped_release>());
   module.def("cuda_problem", &fundusfast::cuda_problem);
+#ifdef FUNDUSFAST_ATTENTION
+  module.def("attend", &fundusfast::run_attention, py::call_guard<py::gil_scoped_release>());
+  module.def("attention_scratch", &fundusfast::attention_scratch);
+#endif
 }

@@ -41,11 +41,12 @@ ALL_CASES = [
 
 
 def launches(dtype, autocast, channels, rank, width, dropout):
-    shape, calls = (2, 197, channels), []
+    shape, calls = (2, 19, channels), []
     chosen = [
         samples.lap((1, channels, 16, 21), 4, channels_last=not dropout),
         samples.qkv(shape, rank, "qv", dropout),
         samples.projection(shape, rank, width, dropout=dropout),
+        samples.block(shape, rank, width, dropout=dropout, heads=3, gains=bool(dropout), depth=2, first_token=True),
     ]
 
     def record(kernel, programs, *arguments, **constants):
@@ -73,17 +74,17 @@ def resources(compiled):
     used = {name.lower(): int(value) for name, value in re.findall(r"(REG|STACK|LOCAL):(\d+)", report)}
     ptx = compiled.asm["ptx"]
     features = {"tf32": "tf32" in ptx, "tensor_cores": "mma" in ptx, "atomics": bool(re.search(r"\b(atom|red)\.", ptx))}
+    features["products"] = "tt.dot" in compiled.asm["ttir"]
     return used | features | {"shared": compiled.metadata.shared}
 
 
 if __name__ == "__main__":
     card = GPUTarget("cuda", int(sys.argv[1]), 32)
+    seen = set()
     for case in ALL_CASES if sys.argv[2:] == ["all"] else CASES:
         for kernel, arguments, constants in launches(*case):
-            name = f"{kernel.fn.__module__}.{kernel.fn.__name__}"
-            print(
-                json.dumps(
-                    {"kernel": name, "case": str(case), **resources(compile_for(card, kernel, arguments, constants))}
-                ),
-                flush=True,
-            )
+            compiled = compile_for(card, kernel, arguments, constants)
+            if compiled.hash not in seen:
+                seen.add(compiled.hash)
+                name = f"{kernel.fn.__module__}.{kernel.fn.__name__}"
+                print(json.dumps({"kernel": name, "case": str(case), **resources(compiled)}), flush=True)

@@ -9,7 +9,7 @@ from fundusfast.diagnostics import accuracy, samples
 from fundusfast.errors import BackendError, InputError
 from fundusfast.kernels import extension
 from fundusfast.ops import backend, support
-from fundusfast.reference import lora as reference_lora
+from fundusfast.reference import thin as reference_thin
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
 
@@ -67,8 +67,8 @@ def test_without_the_extension_the_copula_takes_its_reference(monkeypatch):
 
 @pytest.mark.parametrize("factor", [1.1, torch.nan])
 def test_a_faulty_leaf_is_caught(monkeypatch, factor):
-    right = reference_lora.thin_product
-    monkeypatch.setattr(reference_lora, "thin_product", lambda *args, **kwargs: factor * right(*args, **kwargs))
+    right = reference_thin.thin_products
+    monkeypatch.setattr(reference_thin, "thin_products", lambda *args, **kwargs: factor * right(*args, **kwargs))
     with pytest.raises(BackendError, match=r"lora_qkv does not match its reference.*d lora_a is off"):
         accuracy.require_sound([samples.lap(), samples.qkv()], CPU, torch.bfloat16)
 

@@ -36,7 +36,7 @@ def test_kernels_fit_the_card(arch, request):
     assert {row["kernel"] for row in rows} == set(kernels_in_source())
     assert [row for row in rows if row["stack"] or row["local"] or row["shared"] > 1024 * SHARED_KIB[arch]] == []
     assert [row for row in rows if row["tf32"] or row["atomics"]] == []
-    assert [row for row in rows if "float32" not in row["case"] and not row["tensor_cores"]] == []
+    assert [row for row in rows if "float32" not in row["case"] and row["products"] and not row["tensor_cores"]] == []
 
 
 def test_no_kernel_autotunes():

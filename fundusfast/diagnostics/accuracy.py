@@ -40,6 +40,7 @@ def standard_samples(rank: int = 8, width: int = 4, dropout: float = 0.1) -> lis
         samples.lap((2, 96, 16, 21)),
         samples.qkv(shape, rank, dropout=dropout),
         samples.projection(shape, rank, width, dropout=dropout),
+        samples.block(shape, rank, width, dropout=dropout, heads=3, depth=2, first_token=True),
         samples.ndtr(),
         samples.copula(),
     ]
@@ -47,7 +48,7 @@ def standard_samples(rank: int = 8, width: int = 4, dropout: float = 0.1) -> lis
 
 def check(sample: Sample, device: torch.device, dtype: torch.dtype) -> Check:
     """Runs the op as training would: on the automatic backend, under autocast to `dtype`."""
-    lora_a = sample.inputs.get("lora_a")
+    lora_a = sample.inputs.get("lora_a", sample.inputs.get("qkv_lora_a"))
     reason = why_not(sample.family, device, dtype, 0 if lora_a is None else lora_a.shape[-2], demanded=False)
     backend = "PyTorch" if reason else "CUDA" if sample.family == "C++" and device.type == "cuda" else sample.family
     try:

@@ -10,7 +10,10 @@ from torch import Tensor
 
 from fundusfast import ops
 from fundusfast.ops.backend import Backend
+from fundusfast.ops.block import Stream
+from fundusfast.ops.lora import draw_keep
 from fundusfast.ops.support import Family
+from fundusfast.reference.layers import Adapter, Block, Linear, Lora, Norm
 
 
 @dataclass(frozen=True)
@@ -139,6 +142,56 @@ def projection(
     }
     function = partial(ops.lora_proj_adapter, lora_scale=0.7, adapter_scale=0.6, dropout=dropout)
     return Sample("lora_proj_adapter", "Triton", function, inputs)
+
+
+def block(
+    shape: Sequence[int] = (3, 19, 32),
+    rank: int = 8,
+    width: int = 4,
+    targets: Sequence[str] = ("q", "v", "proj"),
+    dropout: float = 0.0,
+    heads: int = 2,
+    gains: bool = False,
+    depth: int = 1,
+    low_memory: bool = False,
+    first_token: bool = False,
+) -> Sample:
+    """`depth` blocks that share their weights. Targets are q, k, v, or the layers qkv, proj, fc1 and fc2."""
+    draw, dim = _Draw(0), shape[-1]
+    adapter = projection(shape, 0, width or 1).inputs
+    inputs = {"stream": adapter["residual"], "eye": adapter["eye"]}
+    inputs |= {name: adapter[name] for name in Adapter._fields[:4] if width}
+    parts = tuple(i for i, name in enumerate("qkv") if name in targets)
+    for name, (k, n) in {"qkv": (1, 3), "proj": (1, 1), "fc1": (1, 4), "fc2": (4, 1)}.items():
+        layer: dict[str, Any] = draw.linear(k * dim, n * dim, frozen=True)
+        if name in targets:
+            layer |= draw.lora((1,), k * dim, n * dim, rank)
+        elif name == "qkv" and parts:
+            layer |= draw.lora((len(parts),), dim, dim, rank)
+        inputs |= {f"{name}_{key}": value for key, value in layer.items()}
+    for i in "12":
+        inputs |= {f"norm{i}_weight": 1 + draw(dim, std=0.2), f"norm{i}_bias": draw(dim, std=0.2)}
+    if gains:
+        inputs |= {"gain1": draw(shape[0], 1, dim, std=0.5), "gain2": draw(1, 1, dim, std=0.5)}
+
+    def function(stream: Tensor, **t: Tensor) -> Tensor:
+        def linear(name: str) -> Linear:
+            lora, own = None, parts if name == "qkv" and parts else (0,)
+            if (a := t.get(f"{name}_lora_a")) is not None:
+                keep = draw_keep((len(own), *stream.shape[:2], a.shape[2]), a.device, 0.3, dropout)
+                lora = Lora(a, t[f"{name}_lora_b"], *keep, own)
+            return Linear(t[f"{name}_weight"], t[f"{name}_bias"], lora)
+
+        norm1, norm2 = (Norm(t[f"norm{i}_weight"], t[f"norm{i}_bias"], 1e-6) for i in "12")
+        eyes = Adapter(t["down_weight"], t["down_bias"], t["up_weight"], t["up_bias"], t["eye"], 0.1) if width else None
+        tokens = Stream(stream)
+        for done in range(1, depth + 1):
+            attention = norm1, linear("qkv"), heads, linear("proj"), t.get("gain1"), eyes
+            record = Block(*attention, norm2, linear("fc1"), linear("fc2"), t.get("gain2"))
+            tokens = tokens.through(record, low_memory, first_token and done == depth)
+        return tokens.tokens()
+
+    return Sample("vit_block", "Triton", function, inputs)
 
 
 def ndtr(points: int = 301) -> Sample:

@@ -43,6 +43,22 @@ def problem(device: torch.device) -> str | None:
     return f"the C++ extension cannot use this GPU: {reason}" if reason else None
 
 
+@cache
+def has_attention() -> bool:
+    """Whether csrc/attention.cpp is built and worth running. With AMX, PyTorch's own kernel has faster products."""
+    found = torch.cpu.get_capabilities()
+    suits = cpu_lanes() == 8 and bool(found.get("avx512_bf16")) and not found.get("amx_bf16")
+    return suits and problem(torch.device("cpu")) is None and hasattr(_module(), "attend")
+
+
+def attend(sums: Tensor, q: Tensor, k: Tensor, *others: Tensor) -> None:
+    """Runs the job of csrc/attention.h. The others are v and out; for backward, also grad, d_q, d_k and d_v."""
+    threads, (images, heads, queries, d), keys = torch.get_num_threads(), q.shape, k.shape[2]
+    scratch = torch.empty(threads * _module().attention_scratch(keys, d), dtype=torch.int32, device="cpu")
+    views = [(t.data_ptr(), *t.stride()[:3]) for t in (sums, q, k, *others)]
+    _module().attend((images, heads, queries, keys, d), views, threads, scratch.data_ptr())
+
+
 def call(name: str, tensors: tuple[Tensor, ...], rows: int, *arguments: float, cost: int = 1, scratch: int = 0) -> None:
     """Runs the job `name` over `rows` rows of tensors that have at most two dimensions, and any strides.
 

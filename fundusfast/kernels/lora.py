@@ -9,8 +9,8 @@ from torch import Tensor
 
 from fundusfast.kernels import tiles
 from fundusfast.kernels.tiles import cdiv, dot, dot_size, load_matrix, narrow, project_down, store
-
-ROWS_PER_PARTIAL = 256
+from fundusfast.reference.layers import Lora
+from fundusfast.reference.lora import extra_columns
 
 
 def row_tiles(dtype: torch.dtype, thin: int, *widths: int) -> dict[str, Any]:
@@ -81,50 +81,35 @@ def _add_low_rank(
         out_rows += out_stride_group
 
 
-@triton.jit(do_not_specialize=["groups", "rows"])
-def _thin_product(
-    thin: tl.tensor,
-    wide: tl.tensor,
-    keep: tl.tensor,
-    partials: tl.tensor,
-    groups: tl.tensor,
-    rows: tl.tensor,
-    stride_group: tl.tensor,
-    stride_row: tl.tensor,
+@triton.jit
+def _widen_weight(
+    out: tl.tensor,
+    weight: tl.tensor,
+    b: tl.tensor,
+    ROWS: tl.constexpr,
+    K: tl.constexpr,
+    WIDTH: tl.constexpr,
+    G: tl.constexpr,
     N: tl.constexpr,
     R: tl.constexpr,
-    SUMS: tl.constexpr,
-    CHUNK: tl.constexpr,
-    BLOCK_R: tl.constexpr,
+    FIRST: tl.constexpr,
+    STEP: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> None:
-    """Reads thin, wide and the mask; writes partials (chunks, G, R + SUMS, N), which the launcher adds up.
+    """Reads weight and b, whose group g belongs to part FIRST + g · STEP; writes out. A program owns one tile."""
+    row = (tl.program_id(0) // tl.cdiv(WIDTH, BLOCK_N) * BLOCK_M + tl.arange(0, BLOCK_M)).to(tl.int64)[:, None]
+    column = (tl.program_id(0) % tl.cdiv(WIDTH, BLOCK_N) * BLOCK_N + tl.arange(0, BLOCK_N))[None, :]
+    extra = tl.maximum(column - K, 0)
+    in_b = (column >= K) & (extra < G * R) & (row // N == FIRST + extra // R * STEP)
+    value = tl.load(weight + row * K + column, (row < ROWS) & (column < K), 0.0).to(tl.float32)
+    value += tl.load(b + (extra // R * N + row % N) * R + extra % R, in_b, 0.0).to(tl.float32)
+    store(out + row * WIDTH + column, value, (row < ROWS) & (column < WIDTH))
 
-    A program owns BLOCK_N columns of one group over CHUNK rows. With no atomics, results are reproducible.
-    """
-    n = tl.program_id(0) % tl.cdiv(N, BLOCK_N) * BLOCK_N + tl.arange(0, BLOCK_N)
-    partial = (tl.program_id(0) // tl.cdiv(N, BLOCK_N)).to(tl.int64)
-    group = partial % groups
-    r = tl.arange(0, BLOCK_R)
-    total = tl.zeros((BLOCK_R, BLOCK_N), tl.float32)
-    sums = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    for start in range(0, CHUNK, BLOCK_M):
-        row = partial // groups * CHUNK + start + tl.arange(0, BLOCK_M)
-        dense_row = group * rows + row
-        inside = (row < rows)[:, None] & (n < N)[None, :]
-        tile = tl.load(wide + group * stride_group + row[:, None] * stride_row + n[None, :], inside, 0.0)
-        if keep is not None:
-            kept = tl.load(keep + dense_row[:, None] * N + n[None, :], inside, 0)
-            tile = tl.where(kept != 0, tile.to(tl.float32), 0.0)
-        low = tl.load(thin + dense_row[None, :] * R + r[:, None], (row < rows)[None, :] & (r < R)[:, None], 0.0)
-        total = dot(low, tile, total, thin.dtype.element_ty)
-        if SUMS:
-            sums += tile.to(tl.float32)
-    partials += partial * (R + SUMS) * N
-    tl.store(partials + r[:, None] * N + n[None, :], total, (r < R)[:, None] & (n < N)[None, :])
-    if SUMS:
-        tl.store(partials + R * N + n, tl.sum(sums, 0), n < N)
+
+def span(groups: int, rank: int, keep: Tensor | None) -> tuple[int, int]:
+    """Columns that a kernel takes at once, and how many times. Groups with no masks are as one of a larger rank."""
+    return (groups * rank, 1) if keep is None and groups * rank <= 64 else (rank, groups)
 
 
 def as_bytes(keep: Tensor | None) -> Tensor | None:
@@ -156,15 +141,11 @@ def add_low_rank(
     return thin
 
 
-def thin_product(thin: Tensor, wide: Tensor, keep: Tensor | None = None, sums: bool = False) -> Tensor:
-    """`thin` and the rows of `wide` are dense."""
-    groups, rows, width = wide.shape
-    rank = thin.shape[2]
-    chunks = cdiv(rows, ROWS_PER_PARTIAL)
-    partials = wide.new_empty(chunks, groups, rank + sums, width, dtype=torch.float32)
-    sizes = {"N": width, "R": rank, "SUMS": int(sums), "CHUNK": ROWS_PER_PARTIAL, "BLOCK_R": dot_size(rank)}
-    blocks = row_tiles(thin.dtype, rank, width)
-    arguments = (thin, wide, as_bytes(keep), partials, groups, rows, *wide.stride()[:2])
-    programs = chunks * groups * cdiv(width, blocks["BLOCK_N"])
-    tiles.launch(_thin_product, programs, *arguments, **sizes, **blocks)
-    return partials[0] if chunks == 1 else partials.sum(0)
+def widen_weight(weight: Tensor, lora: Lora, dtype: torch.dtype) -> Tensor:
+    (rows, features), (groups, part, rank) = weight.shape, lora.b.shape
+    out = weight.new_empty(rows, features + extra_columns(lora), dtype=dtype)
+    sizes = {"ROWS": rows, "K": features, "WIDTH": out.shape[1], "G": groups, "N": part, "R": rank}
+    parts = {"FIRST": lora.parts[0], "STEP": lora.parts[1] - lora.parts[0] if groups > 1 else 1}
+    programs, inputs = cdiv(rows, 16) * cdiv(out.shape[1], 64), (weight.contiguous(), lora.b.contiguous())
+    tiles.launch(_widen_weight, programs, out, *inputs, **sizes, **parts, BLOCK_M=16, BLOCK_N=64, **tiles.OPTIONS)
+    return out

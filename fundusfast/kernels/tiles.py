@@ -10,6 +10,7 @@ import triton.language as tl
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 # Without `maxnreg`, ptxas now and then spills a few words to fit one more program on an SM.
 OPTIONS: dict[str, Any] = {"num_warps": 4, "num_stages": 2, "maxnreg": 255}
+DTYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
 
 
 def launch(kernel: Any, programs: int, *arguments: Any, **constants: Any) -> None:
@@ -63,6 +64,12 @@ def load_matrix(
     """A zero-padded tile of a small ROWS × COLUMNS matrix, which is stored densely, or its transpose is."""
     offsets = rows[:, None] + columns[None, :] * ROWS if TRANSPOSED else rows[:, None] * COLUMNS + columns[None, :]
     return tl.load(base + offsets, (rows < ROWS)[:, None] & (columns < COLUMNS)[None, :], 0.0)
+
+
+@triton.jit
+def load_row(base: tl.tensor, columns: tl.tensor, COLUMNS: tl.constexpr) -> tl.tensor:
+    """A zero-padded piece of a vector in float32, as one row that broadcasts over a tile."""
+    return tl.load(base + columns, columns < COLUMNS, 0.0).to(tl.float32)[None, :]
 
 
 @triton.jit

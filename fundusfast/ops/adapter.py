@@ -1,6 +1,5 @@
 """The attention projection, its LoRA term, the residual and each eye's adapter as one op."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,10 +7,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fundusfast.errors import require
-from fundusfast.ops.arguments import at_least_float32, check_tensor
+from fundusfast.ops.arguments import at_least_float32, check_tensor, split_like
 from fundusfast.ops.backend import current_backend, leaves, takes_kernel
 from fundusfast.ops.lora import check_lora, draw_keep, linear_gradients, prepare_linear
 from fundusfast.reference import adapter as reference
+from fundusfast.reference.layers import Adapter, Linear, Lora
+from fundusfast.reference.stream import Joint, Trace
+from fundusfast.reference.thin import Product
 
 
 def lora_proj_adapter(
@@ -48,8 +50,7 @@ def lora_proj_adapter(
     x, weight, bias = prepare_linear(x, weight, bias)
     check_tensor("residual", residual, (*x.shape[:2], weight.shape[0]), x.device)
     residual = residual.to(torch.promote_types(residual.dtype, x.dtype))
-    adapter = [down_weight, down_bias, up_weight, up_bias]
-    eye = _check_adapter(residual, eye, adapter)
+    adapter = check_adapter(residual, Adapter(down_weight, down_bias, up_weight, up_bias, eye, adapter_scale))
 
     keep, rank = None, down_weight.shape[1]
     require((lora_a is None) == (lora_b is None), "give both lora_a and lora_b, or neither")
@@ -57,15 +58,13 @@ def lora_proj_adapter(
         check_lora(lora_a, lora_b, (), weight.shape[0], x)
         rank = max(rank, lora_a.shape[0])
         lora_a, lora_b = lora_a[None], lora_b[None]
-        keep, lora_scale = draw_keep(x, 1, lora_scale, dropout)
+        keep, lora_scale = draw_keep((1, *x.shape), x.device, lora_scale, dropout)
 
-    scales = lora_scale, adapter_scale
     if current_backend() == "reference":
-        lora_a, lora_b = (None if p is None else p.to(x.dtype) for p in (lora_a, lora_b))
-        adapter = [p.to(residual.dtype) for p in adapter]
-        return reference.lora_proj_adapter(x, residual, eye, weight, bias, lora_a, lora_b, keep, adapter, *scales)
-    kernel = takes_kernel("lora_proj_adapter", "Triton", residual, rank)
-    return _forward(x, weight, bias, lora_a, lora_b, keep, residual, eye, adapter, *scales, kernel)[:2]
+        proj = Linear(weight, bias, _lora(lora_a, lora_b, keep, lora_scale))
+        return reference.lora_proj_adapter(x, residual, proj, adapter)
+    options = lora_scale, adapter_scale, takes_kernel("lora_proj_adapter", "Triton", residual, rank)
+    return _forward(x, weight, bias, lora_a, lora_b, keep, residual, adapter.eye, list(adapter[:4]), *options)[:2]
 
 
 def eye_adapter(
@@ -80,22 +79,37 @@ def eye_adapter(
 ) -> Tensor:
     """The adapter of `lora_proj_adapter` alone, for where no projection precedes it. Plain PyTorch."""
     check_tensor("hidden", hidden, ("B", "T", "D"), hidden.device)
-    adapter = [p.to(hidden.dtype) for p in (down_weight, down_bias, up_weight, up_bias)]
-    return reference.eye_adapter(hidden, _check_adapter(hidden, eye, adapter), adapter, scale)
+    adapter = Adapter(down_weight, down_bias, up_weight, up_bias, eye, scale)
+    return reference.eye_adapter(hidden, check_adapter(hidden, adapter))
 
 
-def _check_adapter(stream: Tensor, eye: Tensor, adapter: Sequence[Tensor]) -> Tensor:
-    """Returns `eye` as int64."""
+def check_adapter(stream: Tensor, adapter: Adapter) -> Adapter:
+    """Returns it with `eye` as int64."""
     images, _, channels = stream.shape
-    check_tensor("eye", eye, (images,), stream.device)
-    require(not eye.is_floating_point(), f"eye must hold integers, not {eye.dtype}")
-    check_tensor("down_weight", adapter[0], ("eyes", "width", channels), stream.device)
-    eyes, width, _ = adapter[0].shape
+    check_tensor("eye", adapter.eye, (images,), stream.device)
+    require(not adapter.eye.is_floating_point(), f"eye must hold integers, not {adapter.eye.dtype}")
+    check_tensor("down_weight", adapter.down_weight, ("eyes", "width", channels), stream.device)
+    eyes, width, _ = adapter.down_weight.shape
     require(eyes * width > 0, "down_weight needs at least one eye and a width of at least 1")
-    check_tensor("down_bias", adapter[1], (eyes, width), stream.device)
-    check_tensor("up_weight", adapter[2], (eyes, channels, width), stream.device)
-    check_tensor("up_bias", adapter[3], (eyes, channels), stream.device)
-    return eye.long()
+    check_tensor("down_bias", adapter.down_bias, (eyes, width), stream.device)
+    check_tensor("up_weight", adapter.up_weight, (eyes, channels, width), stream.device)
+    check_tensor("up_bias", adapter.up_bias, (eyes, channels), stream.device)
+    return adapter._replace(eye=adapter.eye.long())
+
+
+def adapter_products(
+    adapter: Adapter | None, d_units: Tensor, trace: Trace, rows: Tensor | None, d_out: Tensor
+) -> list[Product]:
+    """For the adapter's four tensors. `rows` is its input, which is normalised if the trace has statistics."""
+    if adapter is None or trace.active is None or rows is None:
+        return []
+    eye, eyes = adapter.eye, len(adapter.up_bias)
+    down = Product(d_units, rows, eye=eye, eyes=eyes, stats=trace.stats)
+    return [down, Product(trace.active, d_out, up=True, scale=adapter.scale, eye=eye, eyes=eyes)]
+
+
+def _lora(a: Tensor | None, b: Tensor | None, keep: Tensor | None, scale: float) -> Lora | None:
+    return None if a is None or b is None else Lora(a, b, keep, scale)
 
 
 @torch.library.custom_op("fundusfast::lora_proj_adapter", mutates_args=())
@@ -114,19 +128,20 @@ def _forward(
     kernel: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """hidden and adapted, then the thin activations of LoRA and of the adapter."""
+    lora = _lora(lora_a, lora_b, keep, lora_scale)
+    joint = Joint(x.dtype, lora, adapter=Adapter._make([*adapter, eye, adapter_scale]))
     with torch.autocast(x.device.type, enabled=False):
-        x, residual = x.contiguous(), residual.contiguous()
-        return leaves("adapter", kernel).finish_projection(
-            F.linear(x, weight, bias), x, residual, eye, lora_a, lora_b, keep, adapter, lora_scale, adapter_scale
-        )
+        x, add_norm = x.contiguous(), leaves("stream", kernel).add_norm
+        adapted, hidden, trace = add_norm(residual.contiguous(), F.linear(x, weight, bias), x, joint, False)
+    return hidden, adapted, x.new_empty(0) if lora is None else trace.written, trace.active
 
 
 @_forward.register_fake
 def _(*arguments: Any) -> tuple[Tensor, ...]:
     x, _, _, lora_a, _, _, residual, _, adapter = arguments[:9]
-    images, tokens, _ = x.shape
-    thin = x.new_empty(1, images * tokens, 0 if lora_a is None else lora_a.shape[1])
-    active = x.new_empty(images, tokens, adapter[0].shape[1])
+    rows = x.shape[0] * x.shape[1]
+    thin = x.new_empty(0 if lora_a is None else (1, rows, lora_a.shape[1]))
+    active = x.new_empty(1, rows, adapter[0].shape[1])
     return residual.new_empty(residual.shape), residual.new_empty(residual.shape), thin, active
 
 
@@ -137,35 +152,26 @@ def _backward(
     hidden: Tensor,
     active: Tensor,
     eye: Tensor,
-    down_weight: Tensor,
-    up_weight: Tensor,
+    adapter: list[Tensor],
     scale: float,
     kernel: bool,
 ) -> list[Tensor]:
-    """Gradients of the adapter's four tensors and of the residual; then the last in active's dtype, if another."""
-    thin_product = leaves("lora", kernel).thin_product
+    """Gradients of the adapter, flat, and of the residual; then the last in active's dtype, if that is another."""
+    joint = Joint(active.dtype, adapter=Adapter._make([*adapter, eye, scale]))
+    trace, narrower = Trace(None, None, None, active, None), active.dtype != hidden.dtype
     with torch.autocast(hidden.device.type, enabled=False):
-        d_hidden, d_adapted = d_hidden.contiguous(), d_adapted.contiguous()
-        d_residual, d_projected, d_down = leaves("adapter", kernel).adapter_backward(
-            d_hidden, d_adapted, active, eye, down_weight, up_weight, scale
-        )
-        # Each image's gradients go to its eye by a one-hot product, which unlike index_add is reproducible.
-        dtype = at_least_float32(hidden)
-        owner = (eye == torch.arange(len(down_weight), device=eye.device)[:, None]).to(dtype)
-        d_down_weight = torch.tensordot(owner, thin_product(d_down, hidden), 1)
-        d_down_bias = owner @ d_down.sum(1, dtype=dtype)
-        d_up = torch.tensordot(owner, thin_product(active, d_adapted, sums=True), 1)
-        d_up_weight = torch.mul(d_up[:, :-1].mT, scale, out=d_up.new_empty(up_weight.shape))
-        grads = [d_down_weight, d_down_bias, d_up_weight, d_up[:, -1] * scale, d_residual]
-    return grads if d_projected is d_residual else [*grads, d_projected]
+        d_adapted, backward = d_adapted.contiguous(), leaves("stream", kernel).add_norm_backward
+        d_residual, d_projected, d_units = backward(d_adapted, d_hidden.contiguous(), joint, trace, narrower)
+        products = adapter_products(joint.adapter, d_units, trace, hidden.flatten(0, 1), d_adapted.flatten(0, 1))
+        flat = leaves("thin", kernel).thin_products(products)
+    return [flat, d_residual, d_projected] if narrower else [flat, d_residual]
 
 
 @_backward.register_fake
 def _(*arguments: Any) -> list[Tensor]:
-    hidden, active, _, down_weight, up_weight = arguments[2:7]
-    shapes = down_weight.shape, down_weight.shape[:2], up_weight.shape, up_weight.shape[:2]
-    grads = [hidden.new_empty(shape, dtype=at_least_float32(hidden)) for shape in shapes]
-    grads.append(hidden.new_empty(hidden.shape))
+    hidden, active, _, adapter = arguments[2:6]
+    flat = hidden.new_empty(sum(t.numel() for t in adapter), dtype=at_least_float32(hidden))
+    grads = [flat, hidden.new_empty(hidden.shape)]
     return grads if active.dtype == hidden.dtype else [*grads, active.new_empty(hidden.shape)]
 
 
@@ -173,7 +179,7 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> 
     x, weight, _, lora_a, lora_b, keep, _, eye, adapter, *ctx.options = inputs
     hidden, _, thin, active = output
     # In a block, attention already keeps x and the next norm keeps hidden: only the thin tensors are new.
-    ctx.save_for_backward(x, weight, lora_a, lora_b, keep, thin, hidden, active, eye, adapter[0], adapter[2])
+    ctx.save_for_backward(x, weight, lora_a, lora_b, keep, thin, hidden, active, eye, *adapter)
     ctx.mark_non_differentiable(thin, active)
     ctx.set_materialize_grads(False)
 
@@ -182,9 +188,9 @@ def _differentiate(ctx: Any, d_hidden: Tensor | None, d_adapted: Tensor | None, 
     saved = ctx.saved_tensors
     lora_scale, adapter_scale, kernel = ctx.options
     incoming = [torch.zeros_like(saved[6]) if grad is None else grad for grad in (d_hidden, d_adapted)]
-    grads = _backward(*incoming, *saved[6:], adapter_scale, kernel)
+    grads = _backward(*incoming, *saved[6:9], list(saved[9:]), adapter_scale, kernel)
     linear = linear_gradients(grads[-1], saved[:6], [0], lora_scale, kernel, ctx.needs_input_grad)
-    return *linear, None, grads[4], None, grads[:4], None, None, None
+    return *linear, None, grads[1], None, split_like(grads[0], saved[9:]), None, None, None
 
 
 _forward.register_autograd(_differentiate, setup_context=_remember)

@@ -1,5 +1,6 @@
 """Checks and casts that the ops share. None of them reads a tensor's values."""
 
+from collections.abc import Sequence
 from functools import reduce
 
 import torch
@@ -21,13 +22,19 @@ def check_tensor(name: str, tensor: Tensor | None, shape: tuple[int | str, ...],
         raise InputError(f"{name} is on {tensor.device}, but the input is on {device}")
 
 
-def autocast(tensor: Tensor) -> Tensor:
-    """The tensor as autocast would hand it to a matrix product."""
+def autocast_dtype(tensor: Tensor) -> torch.dtype:
+    """The dtype in which autocast would hand the tensor to a matrix product."""
     device = tensor.device.type
     if tensor.dtype != torch.float64 and device != "meta" and torch.is_autocast_enabled(device):
-        return tensor.to(torch.get_autocast_dtype(device))
-    return tensor
+        return torch.get_autocast_dtype(device)
+    return tensor.dtype
 
 
 def at_least_float32(*tensors: Tensor) -> torch.dtype:
     return reduce(torch.promote_types, [t.dtype for t in tensors], torch.float32)
+
+
+def split_like(flat: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Views of `flat` with the tensors' shapes. A custom op may not return several views of one buffer itself."""
+    pieces = flat.split([t.numel() for t in tensors])
+    return [piece.view(t.shape) for piece, t in zip(pieces, tensors, strict=True)]

@@ -8,9 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fundusfast.errors import InputError, require
-from fundusfast.ops.arguments import at_least_float32, autocast, check_tensor
+from fundusfast.ops.arguments import at_least_float32, autocast_dtype, check_tensor, split_like
 from fundusfast.ops.backend import current_backend, leaves, takes_kernel
 from fundusfast.reference import lora as reference
+from fundusfast.reference.layers import Linear, Lora
+from fundusfast.reference.thin import Product
 
 QKV = ("q", "k", "v")
 
@@ -63,7 +65,7 @@ def prepare_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tens
     require(x.dim() > 0 and x.is_floating_point(), "x must be floating point, with features along its last axis")
     check_tensor("weight", weight, ("N", x.shape[-1]), x.device)
     check_tensor("bias", bias, (weight.shape[0],), x.device)
-    x, weight = autocast(x), autocast(weight)
+    x, weight = x.to(autocast_dtype(x)), weight.to(autocast_dtype(weight))
     require(weight.dtype == x.dtype, f"x is {x.dtype} but weight is {weight.dtype}; cast one, or use autocast")
     return x, weight, None if bias is None else bias.to(x.dtype)
 
@@ -74,8 +76,8 @@ def check_lora(lora_a: Tensor, lora_b: Tensor, groups: tuple[int, ...], columns:
     require(lora_a.shape[-2] > 0, "lora_a must have a rank of at least 1")
 
 
-def draw_keep(x: Tensor, groups: int, scale: float, dropout: float) -> tuple[Tensor | None, float]:
-    """A dropout mask per group, and the scale that makes up for it.
+def draw_keep(shape: Sequence[int], device: torch.device, scale: float, dropout: float) -> tuple[Tensor | None, float]:
+    """Dropout masks (G, ..., K), and the scale that makes up for it.
 
     Torch draws the mask, so one seed gives one result on every backend, and under checkpointing.
     """
@@ -83,7 +85,7 @@ def draw_keep(x: Tensor, groups: int, scale: float, dropout: float) -> tuple[Ten
         raise InputError(f"dropout must be at least 0 and below 1, not {dropout}")
     if dropout == 0:
         return None, scale
-    keep = torch.bernoulli(x.new_empty((groups, *x.shape), dtype=torch.bool), 1 - dropout)
+    keep = torch.bernoulli(torch.empty(shape, dtype=torch.bool, device=device), 1 - dropout)
     return keep, scale / (1 - dropout)
 
 
@@ -98,9 +100,9 @@ def _dispatch(
     scale: float,
     dropout: float,
 ) -> Tensor:
-    keep, scale = draw_keep(x, len(parts), scale, dropout)
+    keep, scale = draw_keep((len(parts), *x.shape), x.device, scale, dropout)
     if current_backend() == "reference":
-        return reference.lora_linear(x, weight, bias, lora_a.to(x.dtype), lora_b.to(x.dtype), keep, parts, scale)
+        return reference.lora_linear(x, Linear(weight, bias, Lora(lora_a, lora_b, keep, scale, tuple(parts))))
     kernel = takes_kernel(op, "Triton", x, lora_a.shape[1])
     return _forward(x, weight, bias, lora_a, lora_b, keep, parts, scale, kernel)[0]
 
@@ -159,8 +161,8 @@ def _backward(
     scale: float,
     kernel: bool,
     needs_x: bool,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Gradients of x (empty unless needed), of A, and of B transposed."""
+) -> tuple[Tensor, Tensor]:
+    """Gradients of x (empty unless needed), and of A and B, flat."""
     leaf, groups, keep = leaves("lora", kernel), len(parts), _mask_rows(keep)
     with torch.autocast(x.device.type, enabled=False):
         grad = grad.contiguous()
@@ -169,14 +171,14 @@ def _backward(
         # The forward leaf again, with the weights transposed and the mask on its output.
         shared = _rows(d_x).expand(groups, -1, -1) if needs_x else None
         d_thin = leaf.add_low_rank(shared, d_targets, lora_b.mT, lora_a.mT, scale, keep_out=keep)
-        d_a = leaf.thin_product(d_thin, _rows(x).expand(groups, -1, -1), keep)
-        return d_x, d_a, leaf.thin_product(thin, d_targets)
+        for_b = [Product(thin[j, None], d_targets[j], up=True) for j in range(groups)]
+        return d_x, leaves("thin", kernel).thin_products([Product(d_thin, _rows(x), keep=keep), *for_b])
 
 
 @_backward.register_fake
 def _(grad: Tensor, x: Tensor, weight: Tensor, lora_a: Tensor, lora_b: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    d_a, d_b = (x.new_empty(w.shape, dtype=at_least_float32(x)) for w in (lora_a, lora_b.mT))
-    return x.new_empty(x.shape if rest[-1] else 0), d_a, d_b
+    flat = x.new_empty(lora_a.numel() + lora_b.numel(), dtype=at_least_float32(x))
+    return x.new_empty(x.shape if rest[-1] else 0), flat
 
 
 def linear_gradients(
@@ -191,8 +193,8 @@ def linear_gradients(
     d_bias = _rows(grad).sum(0) if needs[2] else None
     if lora_a is None:
         return grad @ weight if needs[0] else None, d_weight, d_bias, None, None
-    d_x, d_a, d_b = _backward(grad, *saved, parts, scale, kernel, needs[0])
-    return d_x if needs[0] else None, d_weight, d_bias, d_a, d_b.mT
+    d_x, flat = _backward(grad, *saved, parts, scale, kernel, needs[0])
+    return d_x if needs[0] else None, d_weight, d_bias, *split_like(flat, saved[2:4])
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:

@@ -1,30 +1,22 @@
 """A linear layer with LoRA on some of its output's equal parts, and the leaves of its fused form."""
 
-from collections.abc import Sequence
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fundusfast.reference.layers import Linear, Lora
 
-def lora_linear(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    lora_a: Tensor,
-    lora_b: Tensor,
-    keep: Tensor | None,
-    parts: Sequence[int],
-    scale: float,
-) -> Tensor:
-    """x Wᵀ + b, plus scale · (x ⊙ keep[j]) A[j]ᵀ B[j]ᵀ on part `parts[j]` of the output's columns.
 
-    x (..., K); weight (P·N, K); lora_a (G, R, K); lora_b (G, N, R); keep (G, ..., K), boolean.
-    """
-    pieces = list(F.linear(x, weight, bias).split(lora_b.shape[1], dim=-1))
-    for j, part in enumerate(parts):
-        kept = x if keep is None else x * keep[j]
-        pieces[part] = pieces[part] + F.linear(F.linear(kept, lora_a[j]) * scale, lora_b[j])
+def lora_linear(x: Tensor, layer: Linear) -> Tensor:
+    """x Wᵀ + b, plus the LoRA terms, with every weight rounded to x's dtype."""
+    weight, bias, lora = layer
+    out = F.linear(x, weight.to(x.dtype), None if bias is None else bias.to(x.dtype))
+    if lora is None:
+        return out
+    pieces, a, b = list(out.split(lora.b.shape[1], dim=-1)), lora.a.to(x.dtype), lora.b.to(x.dtype)
+    for j, part in enumerate(lora.parts):
+        kept = x if lora.keep is None else x * lora.keep[j]
+        pieces[part] = pieces[part] + F.linear(F.linear(kept, a[j]) * lora.scale, b[j])
     return torch.cat(pieces, dim=-1) if len(pieces) > 1 else pieces[0]
 
 
@@ -44,25 +36,32 @@ def add_low_rank(
     down, up = down.to(x.dtype), up.to(x.dtype)
     thin = x.new_empty(*x.shape[:2], down.shape[1])
     for j in range(len(x)):
-        thin[j].addmm_(x[j] if keep_x is None else x[j] * keep_x[j], down[j].T, beta=0, alpha=scale)
+        thin[j].addmm_(masked(x[j], keep_x, j), down[j].T, beta=0, alpha=scale)
         if out is not None and keep_out is None:
             out[j].addmm_(thin[j], up[j].T)
-        elif out is not None and keep_out is not None:
-            out[j].addcmul_(thin[j] @ up[j].T, keep_out[j])
+        elif out is not None:
+            out[j].add_(masked(thin[j] @ up[j].T, keep_out, j))
     return thin
 
 
-def thin_product(thin: Tensor, wide: Tensor, keep: Tensor | None = None, sums: bool = False) -> Tensor:
-    """Leaf: thinᵀ (wide ⊙ keep), the gradient of a low-rank weight, in at least float32.
+def masked(rows: Tensor, keep: Tensor | None, group: int) -> Tensor:
+    # A CPU converts signed bytes several times as fast as booleans.
+    return rows if keep is None else keep[group].reshape(rows.shape).view(torch.int8).to(rows.dtype).mul_(rows)
 
-    thin (G, M, R); wide (G, M, N) -> (G, R, N). With `sums`, one more row holds wide's column sums.
+
+def extra_columns(lora: Lora | None) -> int:
+    """The columns that LoRA's thin activations take beside a row, padded so that tensor cores accept the rows."""
+    return 0 if lora is None else -(-lora.a.shape[0] * lora.a.shape[1] // 8) * 8
+
+
+def widen_weight(weight: Tensor, lora: Lora, dtype: torch.dtype) -> Tensor:
+    """Leaf: [W | B] in `dtype`, so that one product with [x | thin] includes LoRA, and nothing is merged.
+
+    Each group's B has its own columns, and zeros in the rows of other parts.
     """
-    thin = F.pad(thin, (0, 1), value=1.0) if sums else thin
-    wide = wide if keep is None else wide * keep
-    thin = thin.to(wide.dtype)
-    # bmm would first copy a broadcast or sliced operand; mm reads it where it lies.
-    if wide.is_contiguous():
-        product = thin.mT @ wide
-    else:
-        product = torch.stack([t.T @ w for t, w in zip(thin, wide, strict=True)])
-    return product.to(torch.promote_types(wide.dtype, torch.float32))
+    features, (_, rows, rank) = weight.shape[1], lora.b.shape
+    wide = weight.new_empty(len(weight), features + extra_columns(lora), dtype=dtype)
+    wide[:, :features], wide[:, features:] = weight, 0
+    for j, part in enumerate(lora.parts):
+        wide.narrow(0, part * rows, rows).narrow(1, features + j * rank, rank).copy_(lora.b[j])
+    return wide

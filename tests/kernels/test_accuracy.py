@@ -27,6 +27,9 @@ USUAL = {
     "linear": partial(samples.linear, dropout=0.2),
     "qkv": samples.qkv,
     "projection": partial(samples.projection, width=8, frozen=False, dropout=0.2),
+    "block": partial(samples.block, depth=2),
+    "block-low-memory": partial(samples.block, depth=2, low_memory=True, first_token=True),
+    "block-every-layer": partial(samples.block, (2, 19, 32), 4, 0, ("qkv", "proj", "fc1", "fc2"), 0.2, gains=True),
     "ndtr": samples.ndtr,
     "copula": samples.copula,
 }
@@ -43,6 +46,10 @@ ODD = {
     "projection-rank-64-width-1": partial(samples.projection, (9, 5, 71), 64, 1, eyes=9, dropout=0.1),
     "projection-no-lora-one-eye": partial(samples.projection, (2, 259, 21), 0, 17, eyes=1, frozen=False),
     "projection-not-square": partial(samples.projection, (7, 1, 23), 5, 5, eyes=3, channels=69),
+    "block-all-rank-64": partial(samples.block, (2, 35, 69), 64, 33, ("q", "k", "v", "proj"), heads=3),
+    "block-k-dropout": partial(samples.block, (9, 7, 22), 3, 5, ("k", "v", "proj"), 0.3, depth=2, first_token=True),
+    "block-mlp-low-memory": partial(samples.block, (2, 9, 48), 5, 0, ("fc1", "fc2"), 0, 1, True, 2, True),
+    "block-no-lora": partial(samples.block, (2, 263, 16), 0, 17, (), heads=1),
     "copula-many-labels": partial(samples.copula, 41, 5, 4),
     "copula-binary-only": partial(samples.copula, 41, 0, 2),
     "copula-continuous-only": partial(samples.copula, 41, 3, 0),
@@ -81,8 +88,9 @@ def test_odd_shapes(case, precision):
         partial(samples.lap, (8, 1536, 16, 21)),
         partial(samples.qkv, (64, 197, 768)),
         partial(samples.projection, (64, 197, 768), width=8),
+        partial(samples.block, (64, 197, 768), width=8, heads=12, depth=2, first_token=True),
     ],
-    ids=["lap", "qkv", "projection"],
+    ids=["lap", "qkv", "projection", "block"],
 )
 def test_the_papers_shapes(make, precision):
     dtype, autocast = PRECISIONS[precision]
@@ -125,10 +133,11 @@ def test_projection_of_any_shape(tokens, dim, rank, width, eyes):
         partial(samples.linear, (2, 3, 4), 5, 2),
         partial(samples.qkv, (2, 3, 4), 2, frozen=False),
         partial(samples.projection, (3, 2, 4), 2, 2, frozen=False),
+        partial(samples.block, (2, 3, 4), 2, 2, ("q", "v", "proj", "fc1", "fc2"), depth=2, first_token=True),
         partial(samples.ndtr, 7),
         partial(samples.copula, 9, 2, 3),
     ],
-    ids=["lap", "linear", "qkv", "projection", "ndtr", "copula"],
+    ids=["lap", "linear", "qkv", "projection", "block", "ndtr", "copula"],
 )
 def test_gradcheck(make, backend):
     sample = make().to(DEVICE, torch.float64)

@@ -3,14 +3,19 @@
 On the CPU the tensors are address space that is never touched, and only the last image's programs run.
 """
 
+from unittest import mock
+
 import pytest
 import torch
 
 from fundusfast.diagnostics import samples
+from fundusfast.reference.layers import Adapter, Lora, Norm
+from fundusfast.reference.stream import Joint
+from fundusfast.reference.thin import Product
 from tests.helpers import DEVICE
 
 pytest.importorskip("triton")
-from fundusfast.kernels import adapter, lap, lora, tiles
+from fundusfast.kernels import gelu, lap, lora, stream, thin, tiles
 
 pytestmark = pytest.mark.skipif(
     DEVICE.type == "cuda" and torch.cuda.get_device_properties(0).total_memory < 60 * 2**30, reason="needs 60 GiB"
@@ -56,21 +61,37 @@ def check_lap(grow):
 def check_lora(grow):
     t = inputs(samples.qkv((1, TOKENS, DIM), 1, "q"))
     x, out = grow(t["x"]), grow(t["x"])
-    thin = lora.add_low_rank(out.view(1, -1, DIM), x.view(1, -1, DIM), t["lora_a"], t["lora_b"], 1.0)
-    return out[-1].clone(), lora.thin_product(thin.view(-1, TOKENS, 1), x)[-1]
+    lora.add_low_rank(out.view(1, -1, DIM), x.view(1, -1, DIM), t["lora_a"], t["lora_b"], 1.0)
+    return out[-1].clone()
 
 
-def check_adapter(grow):
+def check_stream(grow):
     t = inputs(samples.projection((1, TOKENS, DIM), 1, 1))
     x, eye = grow(t["x"]), grow(t["eye"])
-    weights = [t[name] for name in ("down_weight", "down_bias", "up_weight", "up_bias")]
-    pair = t["lora_a"][None], t["lora_b"][None]
-    hidden, adapted, _, active = adapter.finish_projection(x, x, x, eye, *pair, None, weights, 1.0, 1.0)
-    d_residual, _, d_down = adapter.adapter_backward(hidden, adapted, active, eye, weights[0], weights[2], 1.0)
-    return [tensor[-1].clone() for tensor in (hidden, adapted, d_residual, d_down)]
+    pair, norm = Lora(t["lora_a"][None], t["lora_b"][None], None, 1.0), Norm(t["bias"], t["bias"], 1e-6)
+    joint = Joint(x.dtype, pair, None, Adapter(*(t[name] for name in Adapter._fields[:4]), eye, 1.0), norm, pair)
+    adapted, normed, trace = stream.add_norm(x, x, x, joint, True)
+    kept = [adapted[-1].clone(), normed[-1].clone()]
+    del adapted
+    d_stream, d_branch, _ = stream.add_norm_backward(x, normed, joint, trace, True)
+    return *kept, d_stream[-1].clone(), d_branch[-1].clone()
 
 
-@pytest.mark.parametrize("check", [check_lap, check_lora, check_adapter])
+def check_gelu(grow):
+    x = grow(inputs(samples.qkv((1, TOKENS, DIM)))["x"])
+    gelu.gelu_backward_(x, gelu.gelu_(x, True))
+    return x[-1].clone()
+
+
+def check_thin(grow):
+    x = grow(inputs(samples.qkv((1, TOKENS, DIM)))["x"]).view(-1, DIM)
+    partials = x.new_empty(len(x) // TOKENS, DIM, dtype=torch.float32)
+    with mock.patch.object(thin, "ROWS_PER_PARTIAL", TOKENS):
+        thin._launch(Product(x[None, :, :1], x), partials)
+    return partials[-1].clone()
+
+
+@pytest.mark.parametrize("check", [check_lap, check_lora, check_stream, check_gelu, check_thin])
 def test_last_image_of_a_huge_batch(check, monkeypatch):
     alone = check(torch.clone)
     last_image(monkeypatch)

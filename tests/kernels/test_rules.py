@@ -18,6 +18,8 @@ OPS = {
     "linear": lambda n: samples.linear((n, 5, 12), 20, 3, dropout=0.2),
     "qkv": lambda n: samples.qkv((n, 5, 12), 3, dropout=0.2, frozen=False),
     "projection": lambda n: samples.projection((n, 5, 12), 3, 2, dropout=0.2, frozen=False),
+    "block": lambda n: samples.block((n, 5, 16), 3, 2, dropout=0.2, heads=1, depth=2, first_token=True),
+    "block-low-memory": lambda n: samples.block((n, 5, 8), 3, 0, ("qkv", "proj", "fc2"), gains=True, low_memory=True),
     "ndtr": samples.ndtr,
     "copula": samples.copula,
 }
