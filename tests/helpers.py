@@ -1,5 +1,7 @@
 """What several test files use."""
 
+from collections import Counter
+
 import timm
 import torch
 
@@ -22,6 +24,13 @@ def perturbed(model):
             if parameter.requires_grad:
                 parameter.add_(0.05 * torch.randn_like(parameter))
     return model
+
+
+def op_calls(function):
+    """How often each of our custom ops runs."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        function()
+    return Counter(e.name.removeprefix("fundusfast::") for e in profile.events() if e.name.startswith("fundusfast::"))
 
 
 def outputs_and_gradients(model, *inputs):

@@ -6,9 +6,9 @@ import torch
 from torch import distributed
 
 import fundusfast as ff
-from fundusfast.diagnostics.timing import Variant, compare
+from fundusfast.diagnostics.timing import Variant, compare, saved_bytes
 from fundusfast.errors import InputError
-from tests.helpers import outputs_and_gradients, perturbed, small_cnn, small_vit
+from tests.helpers import op_calls, outputs_and_gradients, perturbed, small_cnn, small_vit
 
 POSITIONS = ["ffn", "before_ffn", "after_embedding", "before_fc", None]
 
@@ -99,6 +99,51 @@ def test_saved_activations_shrink():
         variants[name] = Variant(step, backend, list(model.parameters()))
     saved = {name: found["saved_mib"] for name, found in compare(variants, torch.device("cpu"), 0).items()}
     assert 3 * saved["low"] < saved["fused"] < saved["stock"]
+
+
+@pytest.mark.parametrize("memory", ["normal", "low"])
+@pytest.mark.parametrize("adapter", POSITIONS)
+@pytest.mark.parametrize("options", [{}, {"init_values": 0.5, "drop_path_rate": 0.5}, {"global_pool": "avg"}])
+def test_fused_blocks_match_their_layers(options, adapter, memory):
+    vit, images = perturbed(small_vit(depth=3, **options)), torch.randn(2, 3, 3, 32, 32).double()
+    model = perturbed(ff.OUCoViT(vit, 3, memory=memory, adapter=adapter, lora_dropout=0.2, adapter_width=2)).double()
+    with ff.use_backend("reference"):
+        expected = outputs_and_gradients(model, *images)
+    torch.testing.assert_close(outputs_and_gradients(model, *images), expected)
+    assert op_calls(lambda: model(*images))["vit_block"] == (0 if adapter == "before_ffn" else 3)
+
+
+@pytest.mark.parametrize("name", ["blocks.1", "blocks.1.norm1", "blocks.1.mlp", "backbone.norm"])
+def test_a_hook_sees_every_token(name):
+    model, images, seen = perturbed(ff.OUCoViT(small_vit())), torch.randn(2, 1, 3, 32, 32), []
+    expected = model(*images)
+    model.get_submodule(name).register_forward_hook(lambda _, __, out: seen.append(out.shape))
+    torch.testing.assert_close(model(*images), expected)
+    assert seen == [(2, 17, 24)]
+
+
+def test_merged_copy_predicts_the_same_with_no_lora_and_saves_nothing():
+    vit, images = small_vit(), torch.randn(2, 3, 3, 32, 32)
+    model = perturbed(ff.OUCoViT(vit, 4, ("k", "v", "o"), alpha=6, lora_dropout=0.5))
+    before = copy.deepcopy((vit.state_dict(), model.state_dict()))
+    merged = model.merged()
+    torch.testing.assert_close((vit.state_dict(), model.state_dict()), before, rtol=0, atol=0)
+    assert model.training
+    assert not [name for name in merged.state_dict() if "lora" in name]
+    with saved_bytes([]) as saved:
+        out = merged(*images)
+    assert saved == []
+    torch.testing.assert_close(out, model.eval()(*images))
+
+
+def test_one_eye_alone_gets_its_own_columns():
+    model, (left, right) = perturbed(ff.OUCoViT(small_vit(), num_binary=2)), torch.randn(2, 3, 3, 32, 32)
+    for both, only_left, only_right in zip(model(left, right), model(left, None), model(None, right), strict=True):
+        nothing = torch.full_like(both.chunk(2, 1)[0], torch.nan)
+        torch.testing.assert_close(only_left, torch.cat([both.chunk(2, 1)[0], nothing], 1), equal_nan=True)
+        torch.testing.assert_close(only_right, torch.cat([nothing, both.chunk(2, 1)[1]], 1), equal_nan=True)
+    with pytest.raises(InputError, match="at least one eye"):
+        model(None, None)
 
 
 def _distributed_step(rank, store):

@@ -14,6 +14,7 @@ from fundusfast.errors import require
 from fundusfast.evaluation import predictions
 from fundusfast.evaluation.joint import LEVEL, joint_columns
 from fundusfast.evaluation.metrics import Metrics, score
+from fundusfast.models import OUCoViT
 from fundusfast.training import run_folder
 from fundusfast.training.config import RunConfig, read_config
 
@@ -107,4 +108,7 @@ def _outputs(run: Path, images: Manifest, batch_size: int, device: str, loader: 
     require(batch_size >= 1, f"batch_size must be at least 1, not {batch_size}")
     where = choose_device(device)
     model = run_folder.load(run, where)
-    return predictions.predict(model, images, Loader(model.config.preprocessing, where, loader), batch_size)
+    images_in = Loader(model.config.preprocessing, where, loader)
+    if isinstance(model, OUCoViT):
+        model = model.merged()
+    return predictions.predict(model, images, images_in, batch_size)

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Sequence
-from typing import Any, Literal, get_args
+from typing import Any, Literal, cast, get_args
 
 import torch
 import torch.nn.functional as F
@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from fundusfast.errors import InputError, require
 from fundusfast.models.backbone import create_backbone
 from fundusfast.nn import DualAdaptBlock, EyeAdapter
-from fundusfast.nn.recompute import Memory, check_memory, set_memory
+from fundusfast.nn.recompute import Memory, check_memory
+from fundusfast.nn.vit import embed, needs_only_first_token, run_blocks
 
 AdapterPosition = Literal["ffn", "before_ffn", "after_embedding", "before_fc"]
 
@@ -58,7 +59,7 @@ class OUCoViT(nn.Module):
             raise InputError(f"backbone must be a timm VisionTransformer, not {type(backbone).__name__}")
 
         vit: Any = backbone.requires_grad_(False)
-        options: dict[str, Any] = {"adapter_width": adapter_width, "adapter_scale": adapter_scale}
+        options: dict[str, Any] = {"adapter_width": adapter_width, "adapter_scale": adapter_scale, "memory": memory}
         options["adapter"] = adapter if adapter in ("ffn", "before_ffn") else None
         self.backbone = _without_blocks(vit)
         self.blocks = nn.ModuleList(
@@ -72,7 +73,6 @@ class OUCoViT(nn.Module):
         self.head = nn.Linear(vit.num_features, num_continuous + num_binary, **factory)
         self.register_buffer("label_mean", torch.zeros(num_continuous, **factory))
         self.register_buffer("label_std", torch.ones(num_continuous, **factory))
-        set_memory(self, memory)
 
     def set_label_scale(self, mean: Sequence[float], std: Sequence[float]) -> None:
         """The training set's mean and standard deviation of each continuous label."""
@@ -81,18 +81,30 @@ class OUCoViT(nn.Module):
         self.label_mean.copy_(torch.as_tensor(mean))
         self.label_std.copy_(torch.as_tensor(std))
 
-    def forward(self, left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
-        if left.shape != right.shape:
-            raise InputError(f"left and right must have one shape, not {tuple(left.shape)} and {tuple(right.shape)}")
-        patients = left.shape[0]
-        eye = (torch.arange(2 * patients, device=left.device) >= patients).long()
-        outputs = self.forward_eyes(torch.cat([left, right]), eye)
-        mean, logit = (torch.cat([t[:patients], t[patients:]], dim=1) for t in outputs)
+    def forward(self, left: Tensor | None, right: Tensor | None) -> tuple[Tensor, Tensor]:
+        """An eye may be None, and its columns are then NaN."""
+        given = [images for images in (left, right) if images is not None]
+        require(len(given) > 0, "give the images of at least one eye")
+        if given[0].shape != given[-1].shape:
+            shapes = f"{tuple(given[0].shape)} and {tuple(given[1].shape)}"
+            raise InputError(f"left and right must have one shape, not {shapes}")
+        patients = given[0].shape[0]
+        first_right = 0 if left is None else patients
+        eye = (torch.arange(len(given) * patients, device=given[0].device) >= first_right).long()
+        outputs = self.forward_eyes(torch.cat(given) if len(given) > 1 else given[0], eye)
+        absent = (0, 0, patients * (left is None), patients * (right is None))
+        both = outputs if len(given) > 1 else [F.pad(t, absent, value=torch.nan) for t in outputs]
+        mean, logit = (torch.cat([t[:patients], t[patients:]], dim=1) for t in both)
         return mean, logit
 
     def forward_eyes(self, images: Tensor, eye: Tensor) -> tuple[Tensor, Tensor]:
         """`mean` and `logit` (images, labels) for images in any order; `eye` is 0 for left and 1 for right."""
-        feature = self.backbone.forward_head(self.forward_features(images, eye), pre_logits=True)
+        own = type(self).forward_features is OUCoViT.forward_features and "forward_features" not in self.__dict__
+        if own and needs_only_first_token(self.backbone):
+            tokens = self._tokens(images, eye, first_token=True)
+        else:
+            tokens = self.forward_features(images, eye)
+        feature = self.backbone.forward_head(tokens, pre_logits=True)
         # The head stays out of half precision: at 26 mm, bfloat16 resolves only 0.125 mm.
         dtype = torch.promote_types(self.head.weight.dtype, torch.float32)
         with torch.autocast(images.device.type, enabled=False):
@@ -105,13 +117,21 @@ class OUCoViT(nn.Module):
 
     def forward_features(self, images: Tensor, eye: Tensor) -> Tensor:
         """Tokens after the final norm, as timm's `forward_features` gives them."""
-        vit = self.backbone
-        x = vit.norm_pre(vit.patch_drop(vit._pos_embed(vit.patch_embed(images))))
+        return self._tokens(images, eye, first_token=False)
+
+    def merged(self) -> "OUCoViT":
+        """A frozen copy for inference, in eval mode, with LoRA added into the weights."""
+        model = copy.deepcopy(self).eval().requires_grad_(False)
+        for block in model.blocks:
+            cast(DualAdaptBlock, block).merge_lora()
+        return model
+
+    def _tokens(self, images: Tensor, eye: Tensor, first_token: bool) -> Tensor:
+        x = embed(self.backbone, images)
         if self.embedding_adapter is not None:
             x = self.embedding_adapter(x, eye)
-        for block in self.blocks:
-            x = block(x, eye)
-        return vit.norm(x)
+        x = run_blocks(list(self.blocks), DualAdaptBlock.read_unwatched, x, eye, first_token=first_token)
+        return self.backbone.norm(x)
 
 
 def _without_blocks(vit: Any) -> Any:

@@ -1,6 +1,8 @@
 """OU-CoViT's dual adaptation: LoRA on attention, and an adapter for each eye."""
 
+import copy
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -11,7 +13,12 @@ from torch import Tensor, nn
 
 from fundusfast import ops
 from fundusfast.errors import require
+from fundusfast.nn import block as timm_block
+from fundusfast.nn.overrides import is_watched
+from fundusfast.nn.recompute import Memory, check_memory
+from fundusfast.nn.vit import run_block
 from fundusfast.ops.lora import QKV
+from fundusfast.reference import layers
 
 
 class EyeAdapter(nn.Module):
@@ -53,6 +60,7 @@ class DualAdaptBlock(nn.Module):
     `block(x, eye)` takes tokens (B, T, dim) and each image's eye (B,). It shares the given block's layers
     and starts out computing the same function. The adapter stands beside the MLP ("ffn"), ahead of it
     ("before_ffn"), or nowhere (None). LoRA's scale is `alpha / rank`, 1 by default.
+    `memory="low"` keeps only the block's input, and recomputes the rest in backward.
     """
 
     def __init__(
@@ -67,13 +75,15 @@ class DualAdaptBlock(nn.Module):
         adapter_width: int = 1,
         adapter_scale: float = 0.1,
         eyes: int = 2,
+        memory: Memory = "normal",
     ) -> None:
         super().__init__()
+        check_memory(memory)
         base: Any = block
         plain = type(block) is Block and type(base.attn) is Attention and getattr(base.attn, "gate", None) is None
         require(plain, f"block must be timm's plain ViT Block with its plain Attention, not {type(block).__name__}")
-        layers = type(base.attn.qkv), type(base.attn.proj)
-        require(layers == (nn.Linear, nn.Linear), "block's qkv and proj must be nn.Linear; merge any LoRA first")
+        kinds = type(base.attn.qkv), type(base.attn.proj)
+        require(kinds == (nn.Linear, nn.Linear), "block's qkv and proj must be nn.Linear; merge any LoRA first")
         require(set(targets) <= {*QKV, "o"}, f"targets must be some of q, k, v and o, not {targets!r}")
         require(rank >= 1, f"rank must be at least 1, not {rank}")
         require(0 <= dropout < 1, f"dropout must be at least 0 and below 1, not {dropout}")
@@ -86,6 +96,7 @@ class DualAdaptBlock(nn.Module):
         self.lora_scale = 1.0 if alpha is None else alpha / rank
         self.dropout = dropout
         self.before_ffn = adapter == "before_ffn"
+        self.low_memory = memory == "low"
 
         weight = self.attn.proj.weight
         dim, inner = weight.shape
@@ -98,6 +109,38 @@ class DualAdaptBlock(nn.Module):
         self.training = block.training
 
     def forward(self, x: Tensor, eye: Tensor) -> Tensor:
+        return run_block(self, self._read(x, eye), partial(self._by_layers, eye=eye), x)
+
+    @staticmethod
+    def read_unwatched(block: nn.Module, x: Tensor, eye: Tensor) -> layers.Block | None:
+        """For `run_blocks`, which does not call a block that it can read."""
+        return block._read(x, eye) if type(block) is DualAdaptBlock and not is_watched(block) else None
+
+    @torch.no_grad()
+    def merge_lora(self) -> None:
+        """Adds LoRA into new copies of the attention weights, and removes it. The given block keeps its own."""
+        self.attn = copy.deepcopy(self.attn)
+        if (pair := self.lora_qkv) is not None:
+            for name, update in zip(self.qkv_targets, pair.b @ pair.a, strict=True):
+                self.attn.qkv.weight.chunk(3)[QKV.index(name)].add_(update, alpha=self.lora_scale)
+        if (pair := self.lora_proj) is not None:
+            self.attn.proj.weight.add_(pair.b @ pair.a, alpha=self.lora_scale)
+        self.lora_qkv = self.lora_proj = None
+
+    def _read(self, x: Tensor, eye: Tensor) -> layers.Block | None:
+        if self.before_ffn or x.dim() != 3 or not timm_block.fusing_is_on() or timm_block.obstacle(self):
+            return None
+        if self.adapter is not None and (type(self.adapter) is not EyeAdapter or is_watched(self.adapter)):
+            return None
+        options, qkv, proj = (self.lora_scale, self.dropout if self.training else 0.0, x), None, None
+        if (pair := self.lora_qkv) is not None:
+            qkv = timm_block.draw_lora(pair.a, pair.b, *options, tuple(QKV.index(t) for t in self.qkv_targets))
+        if (pair := self.lora_proj) is not None:
+            proj = timm_block.draw_lora(pair.a[None], pair.b[None], *options)
+        adapter = None if self.adapter is None else layers.Adapter(*self.adapter.tensors(), eye, self.adapter.scale)
+        return timm_block.read(self, x, qkv, proj, adapter)
+
+    def _by_layers(self, x: Tensor, eye: Tensor) -> Tensor:
         dropout = self.dropout if self.training else 0.0
         hidden, adapted = self._project(self._attend(self.norm1(x), dropout), x, eye, dropout)
         return adapted + self.drop_path2(self.ls2(self.mlp(self.norm2(adapted if self.before_ffn else hidden))))

@@ -1,17 +1,20 @@
 """`fuse()`: the fast paths for a timm model that a user already has."""
 
 import logging
-import sys
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from timm.models.efficientnet import EfficientNet
+from timm.models.eva import Eva
 from timm.models.resnet import ResNet
+from timm.models.vision_transformer import VisionTransformer
 from torch import Tensor, nn
 
 from fundusfast.errors import require
-from fundusfast.nn.recompute import Memory, check_memory, override_forward, set_memory
-from fundusfast.ops import lora_linear
+from fundusfast.nn import peft_lora
+from fundusfast.nn.overrides import override_forward, override_of
+from fundusfast.nn.recompute import Memory, check_memory, set_memory
+from fundusfast.nn.vit import fuse_blocks
 
 logger = logging.getLogger("fundusfast")
 Model = TypeVar("Model", bound=nn.Module)
@@ -20,33 +23,40 @@ Model = TypeVar("Model", bound=nn.Module)
 def fuse(model: Model, memory: Memory = "normal") -> Model:
     """Speeds up a timm model in place and returns it, with the same parameters and `state_dict` keys.
 
-    PEFT's LoRA layers run through `ff.ops.lora_linear`, and a CNN runs channels-last. With
-    `memory="low"`, each block of a ViT, EfficientNet or ResNet is recomputed in backward. A LoRA layer that
-    cannot be fused exactly is left as it is, and the `fundusfast` logger says why.
+    Each frozen ViT block runs as one op with its PEFT LoRA layers, any other LoRA layer runs through
+    `ff.ops.lora_linear`, and a CNN runs channels-last. With `memory="low"`, each block of a ViT, EfficientNet or
+    ResNet is recomputed in backward. What cannot be fused exactly is left as it is, and the `fundusfast` logger
+    says which and why.
     """
     require(isinstance(model, nn.Module), f"model must be an nn.Module, not {type(model).__name__}")
     check_memory(memory)
+    found = _foreign_blocks(model) | fuse_blocks(model)
     set_memory(model, memory)
-    peft = sys.modules.get("peft.tuners.lora.layer")  # a model with PEFT layers has imported it
-    layers = {name: m for name, m in model.named_modules() if peft and isinstance(m, peft.LoraLayer)}
-    left: dict[str, list[str]] = {}
-    for name, layer in layers.items():
-        is_linear = peft is not None and type(layer) is peft.Linear
-        if reason := _obstacle(layer) if is_linear else "it is not a plain LoRA Linear":
-            left.setdefault(reason, []).append(name)
-        else:
-            override_forward(layer, _lora_forward)
-    for reason, names in left.items():
-        logger.warning("fuse() left %s as it is: %s", ", ".join(names), reason)
+    for name, layer in model.named_modules():
+        if peft_lora.is_lora(layer) and override_of(layer) in (None, peft_lora.lora_forward):
+            override_forward(layer, peft_lora.lora_forward)
+            found[name] = peft_lora.obstacle(layer)
+    for reason in dict.fromkeys(filter(None, found.values())):
+        names = ", ".join(name for name in found if found[name] == reason)
+        logger.warning("fuse() left %s unfused: %s", names, reason)
 
     networks = [m for m in model.modules() if isinstance(m, EfficientNet | ResNet)]
     for network in networks:
         use_channels_last(network)
-    if not layers and not networks and memory == "normal":
-        logger.warning(
-            "fuse() changed nothing: %s has no PEFT LoRA layer, EfficientNet or ResNet", type(model).__name__
-        )
+    if not found and not networks and not any("low_memory" in vars(m) for m in model.modules()) and memory == "normal":
+        kinds = "timm ViT block, PEFT LoRA layer, EfficientNet or ResNet"
+        logger.warning("fuse() changed nothing: %s has no %s", type(model).__name__, kinds)
     return model
+
+
+def _foreign_blocks(model: nn.Module) -> dict[str, str | None]:
+    """Every block of a transformer, with the reason that holds unless it turns out to be timm's plain one."""
+    reasons = {}
+    for vit in model.modules():
+        for block in vit.blocks if isinstance(vit, VisionTransformer | Eva) else ():
+            rotary = getattr(vit, "rope", None) is not None
+            reasons[block] = "it has rotary attention" if rotary else f"it is {type(block).__name__}, not timm's Block"
+    return {name: reasons[module] for name, module in model.named_modules() if module in reasons}
 
 
 def use_channels_last(network: nn.Module) -> None:
@@ -60,30 +70,3 @@ def use_channels_last(network: nn.Module) -> None:
 
 def _channels_last_forward(stem: nn.Module, images: Tensor) -> Tensor:
     return type(stem).forward(stem, images.contiguous(memory_format=torch.channels_last))
-
-
-def _obstacle(layer: Any) -> str | None:
-    """Why the op would not compute what PEFT does for this layer as it is set up now."""
-    active = [name for name in layer.active_adapters if name in layer.lora_A]
-    if len(active) != 1:
-        return f"{len(active)} adapters are active"
-    name = active[0]
-    parts = layer.base_layer, layer.lora_A[name], layer.lora_B[name], layer.lora_dropout[name]
-    if name in layer.lora_variant:
-        return "it is a LoRA variant, such as DoRA"
-    if any(type(part) is not nn.Linear for part in parts[:3]) or parts[2].bias is not None:
-        return "its base layer or its LoRA pair is not a plain linear map"
-    if any(m._forward_hooks or m._forward_pre_hooks or m._backward_hooks or m._backward_pre_hooks for m in parts):
-        return "hooks on its parts would not be called"
-    return None
-
-
-def _lora_forward(layer: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    # Merging, disabling and switching adapters can all happen after fuse(), so they are checked on each call.
-    if args or kwargs or layer.merged or layer.disable_adapters or _obstacle(layer):
-        return type(layer).forward(layer, x, *args, **kwargs)
-    name = next(name for name in layer.active_adapters if name in layer.lora_A)
-    base, drop = layer.base_layer, layer.lora_dropout[name]
-    dropout = drop.p if isinstance(drop, nn.Dropout) and drop.training else 0.0
-    pair = layer.lora_A[name].weight, layer.lora_B[name].weight
-    return lora_linear(x, base.weight, base.bias, *pair, scale=layer.scaling[name], dropout=dropout)

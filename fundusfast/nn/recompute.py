@@ -1,4 +1,4 @@
-"""`memory="low"`: a block keeps only its input, and runs again in backward."""
+"""`memory="low"` for blocks that run layer by layer: a block keeps only its input, and runs again in backward."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,7 +14,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils.checkpoint import checkpoint
 
 from fundusfast.errors import InputError, require
-from fundusfast.nn.adapter import DualAdaptBlock
+from fundusfast.nn.overrides import override_forward, override_of
 from fundusfast.ops.backend import current_backend, use_backend
 
 Memory = Literal["normal", "low"]
@@ -25,25 +25,21 @@ def check_memory(memory: str) -> None:
 
 
 def set_memory(model: nn.Module, memory: Memory) -> None:
-    """Turns the recomputation of each block on or off."""
-    blocks = [block for module in model.modules() for block in _blocks(module)]
-    if memory == "low" and not blocks:
+    """Turns the recomputation of each block on or off. Fused blocks see to it themselves, by `low_memory`."""
+    fused: list[Any] = [module for module in model.modules() if "low_memory" in vars(module)]
+    others = [block for module in model.modules() for block in _blocks(module) if "low_memory" not in vars(block)]
+    if memory == "low" and not fused and not others:
         raise InputError(f'memory="low" needs a timm ViT, EfficientNet or ResNet, not {type(model).__name__}')
-    for block in blocks:
-        if memory == "low":
+    for block in fused:
+        block.low_memory = memory == "low"
+    for block in others:
+        if memory == "low" and override_of(block) is None:
             override_forward(block, _recomputed_forward)
-        elif getattr(block.forward, "func", None) is _recomputed_forward:
+        elif memory == "normal" and override_of(block) is _recomputed_forward:
             del block.forward
 
 
-def override_forward(module: nn.Module, forward: Callable[..., Any]) -> None:
-    # On the instance, so its class and keys stay; a partial, unlike a closure, survives deepcopy and pickle.
-    module.forward = partial(forward, module)
-
-
 def _blocks(module: Any) -> list[nn.Module]:
-    if isinstance(module, DualAdaptBlock):
-        return [module]
     if isinstance(module, VisionTransformer):
         return list(module.blocks)
     if isinstance(module, EfficientNet):
@@ -54,7 +50,10 @@ def _blocks(module: Any) -> list[nn.Module]:
 
 
 def _recomputed_forward(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    forward = partial(type(block).forward, block)
+    return recomputed(block, partial(type(block).forward, block), *args, **kwargs)
+
+
+def recomputed(block: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
     if torch.compiler.is_compiling():  # the compiler recomputes values only, never side effects
