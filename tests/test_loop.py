@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 
@@ -28,6 +30,30 @@ def test_stops_when_patience_ends_and_keeps_the_best_epoch(method, ema):
     Trainer(method, Loader(method.config.preprocessing, torch.device("cpu")), torch.float32, ema).fit()
     assert len(states) == 4
     torch.testing.assert_close(method.model.state_dict(), states[1], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("ema", [0, 0.9])
+def test_refit_is_a_fresh_run_on_train_and_val_for_the_epochs_kept(method, ema):
+    method.model.eval().train = lambda _=True: None  # no dropout, so that two runs can be equal
+    method.batches, loader = (
+        lambda _, own=method.batches: own(0),
+        Loader(method.config.preprocessing, torch.device("cpu")),
+    )
+    start, whole, qualities = copy.deepcopy(method.model.state_dict()), method.manifest, iter([1, 2, 0, 0] * 2)
+    method.quality = lambda _: next(qualities)
+    trainer = Trainer(method, loader, torch.float32, ema)
+    trainer.fit()
+    trainer.refit()
+    assert [(row["stage"], row["epoch"]) for row in trainer.history[4:]] == [("refit train", 1), ("refit train", 2)]
+    assert method.manifest is whole
+    refitted = copy.deepcopy(method.model.state_dict())
+
+    method.model.load_state_dict(start)
+    method.manifest = whole.with_column(
+        "split", whole.rows["split"].map({"val": "train", "test": "val"}).fillna("train")
+    )
+    Trainer(method, loader, torch.float32, ema).fit()
+    torch.testing.assert_close(refitted, method.model.state_dict(), rtol=0, atol=0)
 
 
 def test_an_epoch_shows_each_target_image_once_with_its_own_labels(method):

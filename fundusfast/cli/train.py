@@ -28,6 +28,8 @@ Flip = Annotated[bool, _augmentation(help="Mirror half of the images.")]
 Crop = Annotated[float, _augmentation(help="Zoom in, cutting off up to this share of each side.")]
 Jitter = Annotated[float, _augmentation(help="Change brightness, contrast and saturation by up to this share.")]
 Ema = Annotated[float, Option(help="Keep a moving average of the weights, with this decay a step; 0 is off.")]
+Refit = Annotated[bool, Option(help="Then train again on train and val together, for the epochs that val chose.")]
+CudaGraph = Annotated[bool, Option(help="On a GPU, replay each step as one graph.", rich_help_panel="Machine")]
 Seed = Annotated[int, Option(help="Of the weights, order, augmentation and dropout.")]
 SplitSeed = Annotated[int, Option(help="Of the 6:2:2 split by patient, if the manifest has no split column.")]
 Memory = Annotated[
@@ -68,6 +70,7 @@ def cdcl(
     crop: Crop = CdCLSettings.crop,
     jitter: Jitter = CdCLSettings.jitter,
     ema: Ema = Settings.ema,
+    refit: Refit = Settings.refit,
     seed: Seed = Settings.seed,
     split_seed: SplitSeed = Settings.split_seed,
     memory: Memory = Settings.memory,
@@ -75,6 +78,7 @@ def cdcl(
     precision: Precision = Settings.precision,
     backend: Backend = Settings.backend,
     device: Device = Settings.device,
+    cuda_graph: CudaGraph = Settings.cuda_graph,
 ) -> None:
     """Recognise diseases in wide-field images, with help from ordinary fundus photos."""
     _train(CdCLSettings, locals())
@@ -112,6 +116,7 @@ def oucovit(
     crop: Crop = OUCoViTSettings.crop,
     jitter: Jitter = OUCoViTSettings.jitter,
     ema: Ema = Settings.ema,
+    refit: Refit = Settings.refit,
     seed: Seed = Settings.seed,
     split_seed: SplitSeed = Settings.split_seed,
     memory: Memory = Settings.memory,
@@ -119,6 +124,7 @@ def oucovit(
     precision: Precision = Settings.precision,
     backend: Backend = Settings.backend,
     device: Device = Settings.device,
+    cuda_graph: CudaGraph = Settings.cuda_graph,
 ) -> None:
     """Predict continuous and binary scores from both eyes."""
     _train(OUCoViTSettings, locals())

@@ -3,7 +3,8 @@
 import logging
 import math
 import time
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from fundusfast.evaluation.metrics import Metrics, score
 from fundusfast.evaluation.predictions import predict
 from fundusfast.progress import track
 from fundusfast.training.method import Method, Stage
+from fundusfast.training.step import Step
 from fundusfast.training.weights import MovingAverage, changing_state
 
 logger = logging.getLogger("fundusfast")
@@ -26,62 +28,75 @@ class Trainer:
     loader: Loader
     dtype: torch.dtype
     ema: float
+    cuda_graph: bool = False
     history: list[dict[str, Any]] = field(default_factory=list)
+    kept: list[tuple[Stage, int]] = field(default_factory=list)  # each stage, and the epochs up to its best
 
     def fit(self) -> None:
         """Runs each stage, and leaves the model as it was after the stage's best epoch."""
+        self.start = _snapshot(self.method.model)
         for stage in self.method.stages(self.validate):
             self._run(stage)
+
+    def refit(self) -> None:
+        """Starts again, and trains on the train and val splits together for the epochs that `fit` kept."""
+        method, whole = self.method, self.method.manifest
+        method.model.load_state_dict(self.start, strict=False)
+        method.manifest = whole.with_column("split", whole.rows["split"].replace("val", "train"))
+        for stage, epochs in self.kept:
+            stage.optimizer.state.clear()
+            average = MovingAverage(method.model, self.ema)
+            for record, title in self._epochs(replace(stage, name=f"refit {stage.name}", epochs=epochs), average):
+                logger.info("%s  loss %.4f  %.0f s", title, record["loss"], record["seconds"])
+            with average.applied():
+                state = _snapshot(method.model)
+            method.model.load_state_dict(state, strict=False)
+        method.manifest = whole
 
     def validate(self) -> np.ndarray:
         method = self.method
         return predict(method.model, method.manifest.split("val"), self.loader, method.images_per_step, self.dtype)
 
     def _run(self, stage: Stage) -> None:
-        method = self.method
-        scaler = torch.amp.GradScaler(self.loader.device.type, enabled=self.dtype == torch.float16)
-        average = MovingAverage(method.model, self.ema)
-        best_quality, best_epoch, best_state = -math.inf, 0, {}
-        for epoch in range(stage.epochs):
-            start, title = time.perf_counter(), f"{stage.name} {epoch + 1}/{stage.epochs}"
-            loss = self._epoch(stage, epoch, scaler, average, title)
+        method, average = self.method, MovingAverage(self.method.model, self.ema)
+        best_quality, best_epoch, best_state = -math.inf, 1, {}
+        for record, title in self._epochs(stage, average):
+            start, epoch = time.perf_counter(), record["epoch"]
             with average.applied():
                 metrics = score(method.manifest.split("val"), self.validate(), len(method.config.continuous))
                 if (quality := method.quality(metrics)) > best_quality:
-                    best_quality, best_epoch = quality, epoch
-                    best_state = {name: t.to("cpu", copy=True) for name, t in changing_state(method.model).items()}
-            seconds = time.perf_counter() - start
-            record = {"stage": stage.name, "epoch": epoch + 1, "loss": loss, "seconds": seconds, "val": metrics}
-            self.history.append(record)
-            logger.info("%s  loss %.4f  val %s  %.0f s", title, loss, _summary(metrics), seconds)
+                    best_quality, best_epoch, best_state = quality, epoch, _snapshot(method.model)
+            record |= {"seconds": record["seconds"] + time.perf_counter() - start, "val": metrics}
+            logger.info("%s  loss %.4f  val %s  %.0f s", title, record["loss"], _summary(metrics), record["seconds"])
             if stage.patience is not None and epoch - best_epoch >= stage.patience:
                 break
         method.model.load_state_dict(best_state, strict=False)
-        logger.info("%s: kept epoch %d", stage.name, best_epoch + 1)
+        self.kept.append((stage, best_epoch))
+        logger.info("%s: kept epoch %d", stage.name, best_epoch)
 
-    def _epoch(
-        self, stage: Stage, epoch: int, scaler: torch.amp.GradScaler, average: MovingAverage, title: str
-    ) -> float:
-        device, optimizer = self.loader.device, stage.optimizer
-        batches = self.method.batches(len(self.history))
-        loaded = track(self.loader([batch.streams for batch in batches], self.method.mixup), title, len(batches))
-        self.method.model.train()
-        total = torch.zeros((), device=device)  # read once an epoch, so that a GPU never waits for the log
-        for step, (images, batch) in enumerate(zip(loaded, batches, strict=True)):
-            for group in optimizer.param_groups:
-                group["lr"] = stage.lr(epoch + step / len(batches))
-            labels = [torch.from_numpy(part).to(device, non_blocking=True) for part in batch.labels]
-            with torch.autocast(device.type, self.dtype, enabled=self.dtype != torch.float32):
-                loss = stage.loss(images, labels)
-            scaler.scale(loss).backward()
-            scaler.step(optimizer)
-            scaler.update()
-            optimizer.zero_grad()
-            average.update()
-            total += loss.detach()
-        if not total.isfinite():
-            raise TrainingError(f"the loss is not finite in {title}; try a lower learning rate, or fp32 precision")
-        return total.item() / len(batches)
+    def _epochs(self, stage: Stage, average: MovingAverage) -> Iterator[tuple[dict[str, Any], str]]:
+        """Trains an epoch each time that it is asked, and gives its record in `history` and its title."""
+        device = self.loader.device
+        step = Step(stage, device, self.dtype, self.cuda_graph)
+        for epoch in range(stage.epochs):
+            start, title = time.perf_counter(), f"{stage.name} {epoch + 1}/{stage.epochs}"
+            batches = self.method.batches(len(self.history))
+            loaded = track(self.loader([batch.streams for batch in batches], self.method.mixup), title, len(batches))
+            self.method.model.train()
+            total = torch.zeros((), device=device)  # read once an epoch, so that a GPU never waits for the log
+            for done, (images, batch) in enumerate(zip(loaded, batches, strict=True)):
+                labels = [torch.from_numpy(part).to(device, non_blocking=True) for part in batch.labels]
+                total += step(images, labels, stage.lr(epoch + done / len(batches)))
+                average.update()
+            if not total.isfinite():
+                raise TrainingError(f"the loss is not finite in {title}; try a lower learning rate, or fp32 precision")
+            loss, seconds = total.item() / len(batches), time.perf_counter() - start
+            self.history.append({"stage": stage.name, "epoch": epoch + 1, "loss": loss, "seconds": seconds})
+            yield self.history[-1], title
+
+
+def _snapshot(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+    return {name: tensor.to("cpu", copy=True) for name, tensor in changing_state(model).items()}
 
 
 def _summary(metrics: Metrics) -> str:

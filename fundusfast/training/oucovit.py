@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import numpy as np
 import torch
@@ -148,7 +148,12 @@ class OUCoViTMethod(Method):
 
     def samples(self) -> list[samples.Sample]:
         settings, shape = self.settings, (6, 67, self.model.head.in_features)
+        heads, width = cast(Any, self.model.blocks[0]).attn.num_heads, settings.adapter_width
+        targets = ["proj" if name == "o" else name for name in settings.targets]
         return [
+            samples.block(
+                shape, settings.rank, width, targets, settings.lora_dropout, heads, depth=2, first_token=True
+            ),
             samples.qkv(shape, settings.rank, dropout=settings.lora_dropout),
             samples.projection(shape, settings.rank, settings.adapter_width, dropout=settings.lora_dropout),
             samples.copula(67, 2 * len(settings.continuous), 2 * len(settings.binary)),

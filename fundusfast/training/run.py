@@ -39,18 +39,21 @@ def train(settings: CdCLSettings | OUCoViTSettings) -> dict[str, Any]:
     sizes = ", ".join(f"{len(method.manifest.split(name))} {name}" for name in ("train", "val", "test"))
     logger.info("%s images; %s, %s, %s loader", sizes, machine["device"], name_of(dtype), loader_name)
     method.model.to(device)
-    trainer = Trainer(method, Loader(method.config.preprocessing, device, loader_name), dtype, settings.ema)
+    loader = Loader(method.config.preprocessing, device, loader_name)
+    trainer = Trainer(method, loader, dtype, settings.ema, settings.cuda_graph)
     with run_folder.claim(out, method.manifest), use_backend(settings.backend):
         trainer.fit()
         # Paths stay out of the record: they can name a patient or a person, and a model gets passed on.
         record = {name: value for name, value in asdict(settings).items() if name not in ("manifest", "source", "out")}
-        outputs = _predict(method, trainer.loader, "val")
+        outputs = _predict(method, loader, "val")
         config = replace(method.config, joint=method.fit_joint(outputs), settings=record)
+        if settings.refit:  # the copula and the val metrics stay those of the model that had not seen val
+            trainer.refit()
         run_folder.save(out, method.model, config)
         continuous = len(config.continuous)
         metrics: dict[str, Any] = {"val": score(method.manifest.split("val"), outputs, continuous, config.joint)}
         if test := method.manifest.split("test"):
-            outputs = _predict(method, trainer.loader, "test")
+            outputs = _predict(method, loader, "test")
             metrics["test"] = score(test, outputs, continuous, config.joint)
             write_predictions(out / "predictions.csv", test, point_columns(outputs, config.labels, continuous))
         metrics |= {"history": trainer.history, "machine": machine}

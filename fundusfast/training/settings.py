@@ -28,6 +28,7 @@ class Settings:
     crop: float
     jitter: float
     ema: float = 0.0  # the decay, per step, of the averaged weights that are validated and kept; 0 is off
+    refit: bool = False  # once val has chosen the epochs, train again from the start, on train and val
     seed: int = 0
     split_seed: int = 0  # apart from `seed`, so that runs with several seeds share their test patients
     memory: Literal["normal", "low"] = "normal"
@@ -35,6 +36,7 @@ class Settings:
     precision: Precision = "auto"
     backend: Literal["auto", "reference", "kernels"] = "auto"
     device: str = "auto"
+    cuda_graph: bool = False
 
     def __post_init__(self) -> None:
         self._at_least(epochs=1, batch_size=1, seed=0, split_seed=0)

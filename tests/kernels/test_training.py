@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 
 import fundusfast as ff
+from fundusfast.training.method import Stage
+from fundusfast.training.step import Step
 from tests.helpers import DEVICE, outputs_and_gradients, perturbed, small_cnn, small_vit
 
 
@@ -62,6 +64,25 @@ def test_oucovit_compiles_to_one_graph_with_inductor(memory):
         expected = outputs_and_gradients(model, *images)
         model.compile(fullgraph=True, options={"fallback_random": True})  # for eager mode's dropout masks
         torch.testing.assert_close(outputs_and_gradients(model, *images), expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a GPU")
+def test_a_graphed_step_has_the_same_loss_curve():
+    start, batches = perturbed(ff.OUCoViT(small_vit(embed_dim=32))), [4] * 6 + [3, 4, 4]
+    copula, curves = ff.nn.CopulaLoss([1.0, 0.8], 0.4 + 0.6 * torch.eye(4)).to(DEVICE), []
+    for graphed in (False, True):
+        model = copy.deepcopy(start).to(DEVICE)
+        optimizer = torch.optim.Adam([p for p in model.parameters() if p.requires_grad], fused=True)
+
+        def loss(images, labels, model=model):
+            return copula(*model(*images), *labels)
+
+        step = Step(Stage("", 1, optimizer, None, loss), DEVICE, torch.float32, graphed)
+        torch.manual_seed(1)
+        draws = [(torch.randn(2, n, 3, 32, 32).to(DEVICE), torch.rand(2, n, 2).round().to(DEVICE)) for n in batches]
+        curves.append([step(list(x), list(y), 0.02 / done) for done, (x, y) in enumerate(draws, 1)])
+    assert step.graphed.recording is not None
+    torch.testing.assert_close(*curves, rtol=1e-4, atol=0)
 
 
 def test_eyes_stay_apart_under_checkpointing():
