@@ -1,33 +1,40 @@
 """Runs benchmarks, and prints a line of JSON for each workload as it ends.
 
 python -m benchmarks.run ops oucovit cdcl fuse --size paper
+python -m benchmarks.run oucovit --patients 4 --variants fundusfast eager
 """
 
 import argparse
 import json
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 
-from benchmarks import steps
-from fundusfast.diagnostics import benchmark, machine, timing
+from fundusfast.diagnostics import benchmark, machine, steps, timing
+
+VIT_OPTIONS = {"vit": str, "patients": int, "side": int, "rank": int, "dropout": float}
 
 
 def _measure(
     group: str, options: argparse.Namespace, device: torch.device, dtype: torch.dtype
 ) -> Iterator[tuple[str, timing.Measurements]]:
-    settings = device, dtype, options.compile, options.seconds
     if group == "ops":
-        yield from benchmark.run("paper" if options.size == "paper" else "small", *settings)
-    else:
-        work = steps.WORKLOADS[group](steps.SIZES[options.size])
-        yield work.title, steps.measure(work, *settings)
+        yield from benchmark.run(options.size, device, dtype, options.compile, options.seconds)
+        return
+    changes = {name: value for name in VIT_OPTIONS if (value := getattr(options, name)) is not None}
+    work = steps.WORKLOADS[group](replace(steps.SIZES[options.size], **changes))
+    names = options.variants or steps.usual_variants(device.type == "cuda", options.compile)
+    yield work.title, steps.measure(work, names, device, dtype, options.seconds)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("groups", nargs="+", choices=["ops", *steps.WORKLOADS])
     parser.add_argument("--size", choices=steps.SIZES, default="paper")
+    for name, kind in VIT_OPTIONS.items():
+        parser.add_argument(f"--{name}", type=kind, help="instead of the size's own")
+    parser.add_argument("--variants", nargs="+", choices=steps.VARIANTS, help="of a step, instead of the usual ones")
     parser.add_argument("--precision", choices=["auto", *machine.DTYPES], default="auto")
     parser.add_argument("--seconds", type=float, default=2.0, help="for each variant")
     parser.add_argument("--compile", action=argparse.BooleanOptionalAction, default=True)

@@ -23,7 +23,7 @@ def demo(
         results = run_demo(Path(folder), device)
     rows = [[r.model, r.label, r.metric.upper(), f"{r.value:.3f}", f"{r.constant:.3f}"] for r in results]
     print_table("\nOn held-out synthetic patients", ["model", "label", "metric", "trained", "constant predictor"], rows)
-    bench(size="small", compiled=False, seconds=0.5, device=device)
+    bench(size="small", parts="ops", compiled=False, seconds=0.5, device=device)
     if not all(result.clearly_better for result in results):
         say("A model did not clearly beat the constant predictor. Run `fundusfast doctor`.")
         raise Exit(1)

@@ -1,11 +1,14 @@
 """`fundusfast doctor` and `fundusfast bench`."""
 
-from typing import Annotated, Literal
+import importlib.util
+from collections.abc import Callable
+from typing import Annotated, Any, Literal
 
 from typer import Exit, Option
 
-from fundusfast.cli.options import Device, Precision
+from fundusfast.cli.options import Device, Precision, names
 from fundusfast.cli.output import print_table, say
+from fundusfast.errors import require
 from fundusfast.progress import track
 
 
@@ -43,21 +46,62 @@ def doctor(precision: Precision = "auto", device: Device = "auto") -> None:
 
 
 def bench(
-    size: Annotated[Literal["small", "paper"], Option(help="paper: a batch of the papers' models.")] = "paper",
+    size: Annotated[
+        Literal["auto", "tiny", "small", "paper"],
+        Option(help="paper: a batch of the papers' models. auto: that on a GPU, and small on a CPU."),
+    ] = "auto",
+    parts: Annotated[str, Option(help="Any of ops, step and counts, separated by commas.")] = "ops,step,counts",
     compiled: Annotated[bool, Option("--compile/--no-compile", help="Also time torch.compile.")] = True,
-    seconds: Annotated[float, Option(min=0, help="For each op and variant.")] = 1.0,
+    seconds: Annotated[float, Option(min=0, help="For each workload and variant.")] = 1.0,
     precision: Precision = "auto",
     device: Device = "auto",
 ) -> None:
-    """Time each op, forward and backward, against plain PyTorch."""
-    from fundusfast.diagnostics import benchmark, machine, timing
+    """Time each op, the ViT block and OU-CoViT's training step against stock PyTorch."""
+    from fundusfast.diagnostics import machine
 
+    tables: dict[str, Callable[..., None]] = {"ops": _ops, "step": _step, "counts": _counts}
+    chosen = names(parts)
+    require(bool(chosen) and set(chosen) <= set(tables), f"--parts must be some of {', '.join(tables)}, not {parts!r}")
     where = machine.choose_device(device)
+    size = size if size != "auto" else "paper" if where.type == "cuda" else "small"
     dtype = machine.choose_dtype(precision, where)
-    names = ["fundusfast", "eager", "compiled"] if compiled else ["fundusfast", "eager"]
-    results = track(benchmark.run(size, where, dtype, compiled, seconds), "Timing", len(benchmark.workloads(size)))
-    rows = [[name, *(f"{m[n]['ms']:.3g}" for n in names), f"{timing.speedup(m):.2f}×"] for name, m in results]
-    title = f"Milliseconds, forward and backward, on {machine.describe(where)['device']}, {machine.name_of(dtype)}"
-    print_table(title, ["op", *names, "speed-up"], rows)
-    if where.type == "cpu":
-        say("Triton does not run on a CPU: lap_flatten is the reference here, and LoRA runs on PyTorch's leaf ops.")
+    say(f"{machine.describe(where)['device']}, {machine.name_of(dtype)}\n")
+    for part in chosen:
+        tables[part](size, where, dtype, compiled, seconds)
+
+
+def _ops(size: str, device: Any, dtype: Any, compiled: bool, seconds: float) -> None:
+    from fundusfast.diagnostics import benchmark, timing
+
+    variants = ["fundusfast", "eager", "compiled"] if compiled else ["fundusfast", "eager"]
+    results = track(benchmark.run(size, device, dtype, compiled, seconds), "Timing", len(benchmark.workloads(size)))
+    rows = [
+        [name, *(f"{m[v]['ms']:.4g} ({m[v]['peak_mib']:.0f})" for v in variants), f"{timing.speedup(m):.2f}×"]
+        for name, m in results
+    ]
+    print_table("Forward and backward: milliseconds (peak MiB)", ["op", *variants, "speed-up"], rows)
+    if device.type == "cpu":
+        say("Triton does not run on a CPU: lap_flatten is the reference here, and the rest run on PyTorch's leaves.\n")
+
+
+def _step(size: str, device: Any, dtype: Any, compiled: bool, seconds: float) -> None:
+    from fundusfast.diagnostics import steps, timing
+
+    work = steps.oucovit(steps.SIZES[size])
+    found = steps.measure(work, steps.usual_variants(device.type == "cuda", compiled), device, dtype, seconds)
+    rows = [[name, *(f"{m[key]:.1f}" for key in ("ms", "saved_mib", "peak_mib"))] for name, m in found.items()]
+    say(f"A training step of {work.title}")
+    print_table(f"Speed-up {timing.speedup(found):.2f}×", ["variant", "ms", "saved MiB", "peak MiB"], rows)
+
+
+def _counts(size: str, _: Any, dtype: Any, *__: Any) -> None:
+    from fundusfast.diagnostics import counts, steps
+
+    if importlib.util.find_spec("triton") is None:
+        say("No counts: they follow the Triton kernels, and Triton is not installed.")
+        return
+    work, variants = steps.oucovit(steps.SIZES[size]), steps.usual_variants(graphs=False, compiled=False)
+    found = {name: counts.count(work, name, dtype) for name in track(variants, "Counting", len(variants))}
+    rows = [[name, *(f"{value:.5g}" for value in figures.values())] for name, figures in found.items()]
+    say(f"The GPU's path for a step of {work.title}")
+    print_table("Counted, not measured", ["variant", "GFLOP", "GiB moved", "launches", "saved MiB", "peak MiB"], rows)

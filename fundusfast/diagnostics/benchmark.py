@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from typing import Literal
 
 import torch
 
@@ -12,11 +11,9 @@ from fundusfast.diagnostics.samples import Sample, incoming_gradients
 from fundusfast.diagnostics.timing import Measurements, Variant, compare
 from fundusfast.ops.backend import Backend, use_backend
 
-Size = Literal["small", "paper"]
 
-
-def workloads(size: Size) -> dict[str, Callable[[], Sample]]:
-    """A batch of the papers' models or, if "small", 8 images of ViT-S or EfficientNet-B0."""
+def workloads(size: str) -> dict[str, Callable[[], Sample]]:
+    """A batch of the papers' models or, unless `size` is "paper", 8 images of ViT-S or EfficientNet-B0."""
     tokens, maps = ((64, 197, 768), (8, 1536, 16, 21)) if size == "paper" else ((8, 197, 384), (8, 1280, 8, 8))
     points = 20_000 if size == "paper" else 1_000
     return {
@@ -24,6 +21,7 @@ def workloads(size: Size) -> dict[str, Callable[[], Sample]]:
         f"lora_qkv {tokens}": partial(samples.qkv, tokens),
         f"lora_proj_adapter {tokens}": partial(samples.projection, tokens, width=1),
         f"lora_proj_adapter {tokens}, dropout": partial(samples.projection, tokens, width=1, dropout=0.1),
+        f"vit_block {tokens}": partial(samples.block, tokens, width=1, heads=tokens[2] // 64),
         f"log_ndtr2, {points} points": partial(samples.ndtr, points),
         "copula_nll, 32 patients": partial(samples.copula, 32),
     }
@@ -46,7 +44,7 @@ def measure(sample: Sample, compiled: bool, seconds: float) -> Measurements:
 
 
 def run(
-    size: Size, device: torch.device, dtype: torch.dtype, compiled: bool, seconds: float
+    size: str, device: torch.device, dtype: torch.dtype, compiled: bool, seconds: float
 ) -> Iterator[tuple[str, Measurements]]:
     for name, make in workloads(size).items():
         yield name, measure(make().to(device, dtype, autocast=True), compiled, seconds)

@@ -1,8 +1,12 @@
 """Time and memory of several ways to take one step, measured side by side."""
 
+import itertools
+import os
 import statistics
 import time
-from collections.abc import Callable, Iterable, Mapping
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,7 +26,7 @@ class Variant:
 
 
 def compare(variants: Mapping[str, Variant], device: torch.device, seconds: float) -> Measurements:
-    """For each variant: `ms` (the median), `saved_mib` and, on a GPU, `peak_mib` above what it began with.
+    """For each variant: `ms` (the median), `saved_mib`, and `peak_mib`, which includes what it holds.
 
     The variants take turns for about `seconds` each, so that a drifting machine affects them alike.
     """
@@ -41,10 +45,10 @@ def compare(variants: Mapping[str, Variant], device: torch.device, seconds: floa
     return {name: {"ms": 1e3 * statistics.median(times[name]), **results[name]} for name in variants}
 
 
-def speedup(measurements: Measurements) -> float:
-    """Of "fundusfast" over the faster of the stock variants."""
-    stock = min(measurements[name]["ms"] for name in ("eager", "compiled") if name in measurements)
-    return stock / measurements["fundusfast"]["ms"]
+def speedup(measurements: Measurements, mode: str = "") -> float:
+    """Of "fundusfast" over the faster of the stock variants. A `mode` such as ", low memory" ends all their names."""
+    stock = [measurements[name + mode]["ms"] for name in ("eager", "compiled") if name + mode in measurements]
+    return min(stock) / measurements["fundusfast" + mode]["ms"]
 
 
 def _time(variant: Variant, device: torch.device, repeats: int) -> float:
@@ -59,22 +63,37 @@ def _time(variant: Variant, device: torch.device, repeats: int) -> float:
     return (time.perf_counter() - start) / repeats
 
 
-def _memory(variant: Variant, device: torch.device) -> dict[str, float]:
-    held = {tensor.untyped_storage().data_ptr() for tensor in variant.held}
-    saved = {}
+@contextmanager
+def saved_bytes(held: Iterable[Tensor]) -> Iterator[list[int]]:
+    """Lists the size of each storage that autograd saves, other than those of `held`."""
+    seen, sizes = weakref.WeakSet(tensor.untyped_storage() for tensor in held), []
 
-    def count(tensor: Tensor) -> Tensor:
-        storage = tensor.untyped_storage()
-        if storage.data_ptr() not in held:
-            saved[storage.data_ptr()] = storage.nbytes()
+    def note(tensor: Tensor) -> Tensor:
+        if (storage := tensor.untyped_storage()) not in seen:
+            seen.add(storage)
+            sizes.append(storage.nbytes())
         return tensor.detach()
 
-    with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
-        _time(variant, device, 1)
-    memory = {"saved_mib": sum(saved.values()) / 2**20}
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        yield sizes
+
+
+def _memory(variant: Variant, device: torch.device) -> dict[str, float]:
+    held = {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in variant.held}
+    with saved_bytes(variant.held) as saved:
+        peak = _peak(variant, device)
+    return {"saved_mib": sum(saved) / 2**20, "peak_mib": (peak + sum(held.values())) / 2**20}
+
+
+def _peak(variant: Variant, device: torch.device) -> int:
+    """Bytes above those that the step began with."""
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)
         _time(variant, device, 1)
-        memory["peak_mib"] = (torch.cuda.max_memory_allocated(device) - before) / 2**20
-    return memory
+        return torch.cuda.max_memory_allocated(device) - before
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler writes to stderr
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        _time(variant, device, 1)
+    events = sorted((e.start_ns(), e.nbytes()) for e in profile.kineto_results.events() if e.name() == "[memory]")
+    return max(itertools.accumulate((size for _, size in events), initial=0))
