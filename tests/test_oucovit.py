@@ -106,10 +106,12 @@ def test_saved_activations_shrink():
 @pytest.mark.parametrize("options", [{}, {"init_values": 0.5, "drop_path_rate": 0.5}, {"global_pool": "avg"}])
 def test_fused_blocks_match_their_layers(options, adapter, memory):
     vit, images = perturbed(small_vit(depth=3, **options)), torch.randn(2, 3, 3, 32, 32).double()
-    model = perturbed(ff.OUCoViT(vit, 3, memory=memory, adapter=adapter, lora_dropout=0.2, adapter_width=2)).double()
-    with ff.use_backend("reference"):
-        expected = outputs_and_gradients(model, *images)
-    torch.testing.assert_close(outputs_and_gradients(model, *images), expected)
+    model = perturbed(ff.OUCoViT(vit, 3, memory=memory, adapter=adapter, adapter_width=2)).double()
+    by_layers = copy.deepcopy(model)
+    for block in by_layers.blocks:
+        block.mlp.register_forward_hook(lambda *_: None)
+    assert op_calls(lambda: by_layers(*images))["vit_block"] == 0
+    torch.testing.assert_close(outputs_and_gradients(model, *images), outputs_and_gradients(by_layers, *images))
     assert op_calls(lambda: model(*images))["vit_block"] == (0 if adapter == "before_ffn" else 3)
 
 

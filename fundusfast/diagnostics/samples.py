@@ -11,9 +11,9 @@ from torch import Tensor
 from fundusfast import ops
 from fundusfast.ops.backend import Backend
 from fundusfast.ops.block import Stream
-from fundusfast.ops.lora import draw_keep
+from fundusfast.ops.dropout import seeded_lora
 from fundusfast.ops.support import Family
-from fundusfast.reference.layers import Adapter, Block, Linear, Lora, Norm
+from fundusfast.reference.layers import Adapter, Block, Linear, Norm
 
 
 @dataclass(frozen=True)
@@ -178,8 +178,7 @@ def block(
         def linear(name: str) -> Linear:
             lora, own = None, parts if name == "qkv" and parts else (0,)
             if (a := t.get(f"{name}_lora_a")) is not None:
-                keep = draw_keep((len(own), *stream.shape[:2], a.shape[2]), a.device, 0.3, dropout)
-                lora = Lora(a, t[f"{name}_lora_b"], *keep, own)
+                lora = seeded_lora(a, t[f"{name}_lora_b"], 0.3, dropout, own)
             return Linear(t[f"{name}_weight"], t[f"{name}_bias"], lora)
 
         norm1, norm2 = (Norm(t[f"norm{i}_weight"], t[f"norm{i}_bias"], 1e-6) for i in "12")

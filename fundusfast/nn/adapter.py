@@ -17,6 +17,7 @@ from fundusfast.nn import block as timm_block
 from fundusfast.nn.overrides import is_watched
 from fundusfast.nn.recompute import Memory, check_memory
 from fundusfast.nn.vit import run_block
+from fundusfast.ops.dropout import check_rate, seeded_lora
 from fundusfast.ops.lora import QKV
 from fundusfast.reference import layers
 
@@ -86,7 +87,7 @@ class DualAdaptBlock(nn.Module):
         require(kinds == (nn.Linear, nn.Linear), "block's qkv and proj must be nn.Linear; merge any LoRA first")
         require(set(targets) <= {*QKV, "o"}, f"targets must be some of q, k, v and o, not {targets!r}")
         require(rank >= 1, f"rank must be at least 1, not {rank}")
-        require(0 <= dropout < 1, f"dropout must be at least 0 and below 1, not {dropout}")
+        check_rate(dropout)
         require(adapter in ("ffn", "before_ffn", None), f"adapter must be ffn, before_ffn or None, not {adapter!r}")
 
         block.requires_grad_(False)
@@ -128,15 +129,15 @@ class DualAdaptBlock(nn.Module):
         self.lora_qkv = self.lora_proj = None
 
     def _read(self, x: Tensor, eye: Tensor) -> layers.Block | None:
-        if self.before_ffn or x.dim() != 3 or not timm_block.fusing_is_on() or timm_block.obstacle(self):
+        if self.before_ffn or x.dim() != 3 or timm_block.is_exporting() or timm_block.obstacle(self):
             return None
         if self.adapter is not None and (type(self.adapter) is not EyeAdapter or is_watched(self.adapter)):
             return None
-        options, qkv, proj = (self.lora_scale, self.dropout if self.training else 0.0, x), None, None
+        options, qkv, proj = (self.lora_scale, self.dropout if self.training else 0.0), None, None
         if (pair := self.lora_qkv) is not None:
-            qkv = timm_block.draw_lora(pair.a, pair.b, *options, tuple(QKV.index(t) for t in self.qkv_targets))
+            qkv = seeded_lora(pair.a, pair.b, *options, tuple(QKV.index(t) for t in self.qkv_targets))
         if (pair := self.lora_proj) is not None:
-            proj = timm_block.draw_lora(pair.a[None], pair.b[None], *options)
+            proj = seeded_lora(pair.a[None], pair.b[None], *options)
         adapter = None if self.adapter is None else layers.Adapter(*self.adapter.tensors(), eye, self.adapter.scale)
         return timm_block.read(self, x, qkv, proj, adapter)
 

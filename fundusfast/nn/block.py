@@ -8,8 +8,7 @@ from torch import Tensor, nn
 
 from fundusfast.nn import peft_lora
 from fundusfast.nn.overrides import is_watched
-from fundusfast.ops.backend import current_backend
-from fundusfast.ops.lora import draw_keep
+from fundusfast.ops.dropout import seeded_lora
 from fundusfast.reference.layers import Adapter, Block, Linear, Lora, Norm
 
 NORMS, _SCALE = (nn.LayerNorm, layers.LayerNorm), (nn.Identity, layers.LayerScale)
@@ -29,9 +28,9 @@ _KNOWN: dict[str, tuple[type, ...]] = {
 _TOP = ("norm1", "attn", "ls1", "drop_path1", "norm2", "mlp", "ls2", "drop_path2")
 
 
-def fusing_is_on() -> bool:
+def is_exporting() -> bool:
     """An exported graph must hold only PyTorch's own ops."""
-    return current_backend() != "reference" and not (torch.compiler.is_exporting() or torch.jit.is_tracing())
+    return torch.compiler.is_exporting() or torch.jit.is_tracing()
 
 
 def obstacle(block: Any, training: bool = False) -> str | None:
@@ -66,20 +65,16 @@ def read(
     attn, mlp = block.attn, block.mlp
     return Block(
         _norm(block.norm1),
-        _linear(attn.qkv, x, qkv),
+        _linear(attn.qkv, qkv),
         attn.num_heads,
-        _linear(attn.proj, x, proj),
+        _linear(attn.proj, proj),
         _gain(block.ls1, block.drop_path1, x),
         adapter,
         _norm(block.norm2),
-        _linear(mlp.fc1, x),
-        _linear(mlp.fc2, x),
+        _linear(mlp.fc1),
+        _linear(mlp.fc2),
         _gain(block.ls2, block.drop_path2, x),
     )
-
-
-def draw_lora(a: Tensor, b: Tensor, scale: float, dropout: float, x: Tensor, parts: tuple[int, ...] = (0,)) -> Lora:
-    return Lora(a, b, *draw_keep((len(parts), *x.shape[:2], a.shape[2]), x.device, scale, dropout), parts)
 
 
 def _base(layer: Any) -> Any:
@@ -90,9 +85,9 @@ def _norm(norm: nn.LayerNorm) -> Norm:
     return Norm(norm.weight, norm.bias, norm.eps)
 
 
-def _linear(layer: nn.Module, x: Tensor, lora: Lora | None = None) -> Linear:
+def _linear(layer: nn.Module, lora: Lora | None = None) -> Linear:
     if peft_lora.is_lora(layer) and (found := peft_lora.read(layer)) is not None:
-        lora = draw_lora(found[0][None], found[1][None], found[2], found[3], x)
+        lora = seeded_lora(found[0][None], found[1][None], *found[2:])
     return Linear(_base(layer).weight, _base(layer).bias, lora)
 
 

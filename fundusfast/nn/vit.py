@@ -76,7 +76,7 @@ def _is_plain(vit: Any) -> bool:
 
 
 def _read(block: Any, x: Tensor) -> layers.Block | None:
-    return timm_block.read(block, x) if timm_block.fusing_is_on() and not timm_block.obstacle(block) else None
+    return None if timm_block.is_exporting() or timm_block.obstacle(block) else timm_block.read(block, x)
 
 
 def _read_unwatched(block: Any, x: Tensor) -> layers.Block | None:

@@ -1,9 +1,11 @@
 """A whole ViT block as one op, with a hand-written backward."""
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from fundusfast.ops import block_passes as passes
 from fundusfast.ops.adapter import check_adapter
@@ -11,6 +13,7 @@ from fundusfast.ops.arguments import at_least_float32, autocast_dtype, check_ten
 from fundusfast.ops.attention import Attended
 from fundusfast.ops.backend import current_backend, takes_kernel
 from fundusfast.ops.block_passes import Plan, Saved
+from fundusfast.ops.dropout import with_masks
 from fundusfast.ops.records import flatten, unflatten
 from fundusfast.reference import block as reference
 from fundusfast.reference.layers import Block, Linear
@@ -41,13 +44,12 @@ class Stream:
         if block.adapter is not None:
             block = block._replace(adapter=check_adapter(x, block.adapter))
         if current_backend() == "reference" or x.numel() == 0:
-            out = reference.vit_block(self.tokens(), block, dtype)
+            plain = partial(checkpoint, _plain, use_reentrant=False) if low_memory else _plain
+            out = plain(self.tokens(), block, dtype)
             return Stream(out[:, :1] if first_token else out)
 
         for other in (dtype, *(gain.dtype for gain in (block.gain1, block.gain2) if gain is not None)):
             x = x.to(torch.promote_types(x.dtype, other))
-        if first_token:
-            block = block._replace(proj=_first(block.proj), fc1=_first(block.fc1), fc2=_first(block.fc2))
         trained = _trained(block)
         needed = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, branch, *trained))
         # Keys and values are all that a last block would save, and one product brings them back.
@@ -63,11 +65,13 @@ def _linears(block: Block) -> tuple[Linear, ...]:
     return block.qkv, block.proj, block.fc1, block.fc2
 
 
-def _first(layer: Linear) -> Linear:
-    """Masks are drawn for every token, so that a seed gives one result however many leave the block."""
-    if layer.lora is None or layer.lora.keep is None:
-        return layer
-    return layer._replace(lora=layer.lora._replace(keep=layer.lora.keep[:, :, :1].contiguous()))
+def _plain(x: Tensor, block: Block, dtype: torch.dtype) -> Tensor:
+    return reference.vit_block(x, with_masks(block, x.shape[:2], kernel=False, first_token=False), dtype)
+
+
+def _input_shape(d_stream: Tensor, kept: list[Tensor]) -> tuple[int, int, int]:
+    images, _, channels = d_stream.shape
+    return images, kept[0].numel() // (images * channels), channels
 
 
 def _trained(block: Block) -> list[Tensor]:
@@ -101,6 +105,7 @@ def _(x: Tensor, branch: Tensor | None, *rest: Any) -> list[Tensor]:
 def _run(x: Tensor, branch: Tensor | None, block: Block, plan: Plan, saves: int) -> list[Tensor]:
     narrow = saves == INPUT and x.dtype != plan.dtype  # then the normalised rows are the smaller form of the input
     with torch.autocast(x.device.type, enabled=False):
+        block = with_masks(block, x.shape[:2], plan.kernel, plan.first_token)
         weights = passes.cast_weights(block, plan, backward=False)
         stream, normed, first = passes.begin(x.contiguous(), branch, block, plan, traced=saves == ALL or narrow)
         kept: list[Any] = [first.unit, first.stats] if narrow else [stream.clone(), None] if saves == INPUT else []
@@ -129,12 +134,13 @@ def _backward(
     block, plan = unflatten(layout, tensors, numbers), Plan(dtype, first_token, kernel)
     t: list[Any] = [None if tensor.shape == (0,) else tensor for tensor in kept]
     with torch.autocast(d_stream.device.type, enabled=False):
+        block = with_masks(block, _input_shape(d_stream, kept)[:2], kernel, first_token)
         weights = passes.cast_weights(block, plan, backward=True, biases=saves == INPUT)
         if saves == ALL:
             saved = Saved(Trace(*t[:5]), Attended(*t[5:8]), Trace(*t[8:13]), *t[13:])
         else:
             x = t[0] if t[1] is None else torch.addcmul(t[1][0, :, None], t[0], t[1][1, :, None]).to(d_stream.dtype)
-            saved = passes.recompute(x.view(len(d_stream), -1, x.shape[-1]), block, weights, plan)
+            saved = passes.recompute(x.view(_input_shape(d_stream, kept)), block, weights, plan)
             del x
         d_stream, d_branch = d_stream.contiguous(), None if d_branch is None else d_branch.contiguous()
         grads = passes.backward(d_stream, d_branch, saved, block, weights, plan, needs_x, has_branch)
@@ -143,8 +149,7 @@ def _backward(
 
 @_backward.register_fake
 def _(d_stream: Tensor, d_branch: Tensor | None, kept: list[Tensor], *rest: Any) -> list[Tensor]:
-    (images, _, channels), dtype, (needs_x, has_branch) = d_stream.shape, rest[3], rest[-2:]
-    shape = images, kept[0].numel() // (images * channels), channels
+    shape, dtype, (needs_x, has_branch) = _input_shape(d_stream, kept), rest[3], rest[-2:]
     trained = sum(t.numel() for t in _trained(unflatten(*rest[:3])))
     return [
         d_stream.new_empty(shape if needs_x else 0),

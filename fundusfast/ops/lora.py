@@ -10,6 +10,7 @@ from torch import Tensor
 from fundusfast.errors import InputError, require
 from fundusfast.ops.arguments import at_least_float32, autocast_dtype, check_tensor, split_like
 from fundusfast.ops.backend import current_backend, leaves, takes_kernel
+from fundusfast.ops.dropout import check_rate
 from fundusfast.reference import lora as reference
 from fundusfast.reference.layers import Linear, Lora
 from fundusfast.reference.thin import Product
@@ -81,8 +82,7 @@ def draw_keep(shape: Sequence[int], device: torch.device, scale: float, dropout:
 
     Torch draws the mask, so one seed gives one result on every backend, and under checkpointing.
     """
-    if not 0 <= dropout < 1:
-        raise InputError(f"dropout must be at least 0 and below 1, not {dropout}")
+    check_rate(dropout)
     if dropout == 0:
         return None, scale
     keep = torch.bernoulli(torch.empty(shape, dtype=torch.bool, device=device), 1 - dropout)

@@ -20,12 +20,13 @@ def gelu_(x: Tensor, traced: bool) -> Tensor | None:
     if not traced:
         aten.gelu_(x)
         return None
-    slope, coded = torch.empty_like(x, dtype=slope_dtype(x.dtype)), slope_dtype(x.dtype) == torch.int8
-    pieces = _pieces(x)
-    scale = torch.full_like(pieces[0], STEPS if coded else 1)
-    for piece, out in zip(pieces, _pieces(slope), strict=True):
-        steps = aten.gelu_backward(scale[: piece.shape[0]], piece)
-        out.copy_(steps.round_().sub_(OFFSET) if coded else steps)
+    slope = torch.empty_like(x, dtype=slope_dtype(x.dtype))
+    coded = slope.dtype == torch.int8
+    for piece, out in zip(_pieces(x), _pieces(slope), strict=True):
+        steps = torch.full_like(piece, STEPS) if coded else out.fill_(1)
+        aten.gelu_backward(steps, piece, grad_input=steps)
+        if coded:
+            out.copy_(steps.round_().sub_(OFFSET))
         aten.gelu_(piece)
     return slope
 

@@ -16,6 +16,8 @@ class Lora(NamedTuple):
     keep: Tensor | None  # (G, ..., K), boolean: the dropout masks
     scale: float
     parts: tuple[int, ...] = (0,)
+    seed: Tensor | None = None  # a block is given this and the dropout rate, and makes `keep` in each pass
+    dropout: float = 0.0
 
 
 class Linear(NamedTuple):

@@ -5,6 +5,7 @@ import torch
 
 from fundusfast.diagnostics import samples
 from fundusfast.diagnostics.accuracy import errors
+from fundusfast.diagnostics.timing import saved_bytes
 from fundusfast.ops.backend import leaves
 from tests.helpers import DEVICE
 
@@ -45,3 +46,24 @@ def test_an_update_far_below_the_weights_precision_still_counts(backend):
     for name in ("qkv_bias", "proj_bias", "fc2_weight", "fc2_bias"):
         t[name].zero_()
     assert errors(sample.to(DEVICE, torch.bfloat16, autocast=True), backend)["output 0"][0] < 0.02
+
+
+@pytest.mark.parametrize("rate", [0.1, 0.5, 0.999])
+def test_masks_are_alike_on_both_backends_and_look_independent(rate):
+    seeds, shape = torch.tensor([[7], [8]], dtype=torch.int32, device=DEVICE), (3, 1001, 129)
+    keep, other = (leaves("dropout", False).draw_masks(seed, shape, rate) for seed in seeds)
+    assert torch.equal(leaves("dropout", True).draw_masks(seeds[0], (5, 1001), rate).flatten(), keep.flatten()[:5005])
+    flat, noise = keep.flatten().double(), keep.numel() ** -0.5
+    assert flat.mean().item() == pytest.approx(1 - rate, abs=4 * noise * (rate * (1 - rate)) ** 0.5)
+    neighbours = [flat, other.flatten().double(), *(flat.roll(lag) for lag in (1, 2, 129, 1001 * 129))]
+    assert torch.stack(neighbours).corrcoef()[0, 1:].abs().max() < 4 * noise
+
+
+def test_dropout_saves_no_mask():
+    sizes = []
+    for dropout in (0.0, 0.3):
+        sample = samples.block(dropout=dropout).to(DEVICE, torch.float32)
+        with saved_bytes([]) as saved:
+            sample.forward()
+        sizes.append(sum(saved))
+    assert sizes[1] - sizes[0] == 2 * 4  # the seeds of qkv and proj

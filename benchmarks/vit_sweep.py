@@ -1,0 +1,41 @@
+"""OU-CoViT's step against eager timm + PEFT, over models, image sizes, batches, ranks and precisions.
+
+python -m benchmarks.vit_sweep
+"""
+
+from dataclasses import replace
+
+import torch
+
+from fundusfast.diagnostics import machine, steps, timing
+
+BASE = steps.Sizes(patients=1)
+SMALL = replace(BASE, vit="vit_small_patch16_224")
+CASES = [
+    (SMALL, "bf16"),
+    (BASE, "bf16"),
+    (replace(BASE, vit="vit_large_patch16_224"), "bf16"),
+    (replace(BASE, side=384), "bf16"),
+    (replace(BASE, vit="vit_small_patch14_reg4_dinov2", side=518), "bf16"),
+    (replace(BASE, rank=4), "bf16"),
+    (replace(BASE, rank=64), "bf16"),
+    (replace(SMALL, rank=64, dropout=0.1), "bf16"),
+    (SMALL, "fp32"),
+    (SMALL, "fp16"),
+    (replace(SMALL, patients=96), "bf16"),
+    (replace(BASE, patients=32), "bf16"),
+]
+
+
+def main() -> None:
+    torch.manual_seed(0)
+    device = machine.choose_device()
+    print(machine.describe(device)["device"])
+    for sizes, precision in CASES:
+        found = steps.measure(steps.oucovit(sizes), [steps.OURS, "eager"], device, machine.DTYPES[precision], 4)
+        sides = "; ".join(f"{name} {m['ms']:.0f} ms, peak {m['peak_mib']:.0f} MiB" for name, m in found.items())
+        print(f"{timing.speedup(found):.2f}x  {sizes}, {precision}: {sides}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
