@@ -27,10 +27,11 @@ def perturbed(model):
 
 
 def op_calls(function):
-    """How often each of our custom ops runs."""
+    """How often each of our ops runs."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         function()
-    return Counter(e.name.removeprefix("fundusfast::") for e in profile.events() if e.name.startswith("fundusfast::"))
+    names = [event.name.replace("VitBlock", "fundusfast::vit_block") for event in profile.events()]
+    return Counter(name.removeprefix("fundusfast::") for name in names if name.startswith("fundusfast::"))
 
 
 def outputs_and_gradients(model, *inputs):

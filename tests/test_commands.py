@@ -254,11 +254,36 @@ def test_doctor_names_each_backend_and_why(capsys):
     assert run("doctor", "--device", "cpu") == 0
     lines = {line.split()[0]: line for line in capsys.readouterr().out.splitlines() if line.strip()}
     assert all(
-        " ok " in lines[op] for op in ("lap_flatten", "lora_qkv", "lora_proj_adapter", "log_ndtr2", "copula_nll")
+        " ok " in lines[op]
+        for op in ("lap_flatten", "lora_qkv", "lora_proj_adapter", "vit_block", "log_ndtr2", "copula_nll")
     )
     assert "PyTorch" in lines["lap_flatten"]
     assert "Triton" in lines["lap_flatten"]
     assert "C++" in lines["copula_nll"]
+
+
+def test_bench_times_and_counts_a_step(capsys):
+    assert run("bench", "--size", "tiny", "--parts", "step,counts", "--no-compile", "--seconds", 0) == 0
+    timed, counted = capsys.readouterr().out.split("Counted, not measured")
+    assert all("fundusfast, low memory" in table and "peak MiB" in table for table in (timed, counted))
+    assert "timm + PEFT" in timed
+    assert "--parts must be" in run("bench", "--parts", "everything")
+
+
+def test_refit_changes_the_weights_but_not_what_val_measured(trained, eyes, tmp_path):
+    assert run("train", "oucovit", eyes, *OUCOVIT, "--refit", "--out", tmp_path) == 0
+    plain, refitted = (read(folder / "metrics.json") for folder in (trained, tmp_path))
+    assert [epoch["stage"] for epoch in refitted["history"][2:]] == ["refit warm-up", "refit copula"]
+    assert refitted["val"] == plain["val"]
+    assert refitted["test"] != plain["test"]
+    assert read(tmp_path / "config.json")["joint"] == read(trained / "config.json")["joint"]
+    assert read(tmp_path / "splits.csv").equals(read(trained / "splits.csv"))
+
+
+def test_cuda_graph_keeps_the_results(trained, eyes, tmp_path):
+    assert run("train", "oucovit", eyes, *OUCOVIT, "--cuda-graph", "--out", tmp_path) == 0
+    found, expected = (read(folder / "predictions.csv")["AL"] for folder in (tmp_path, trained))
+    np.testing.assert_allclose(found, expected, rtol=1e-4)
 
 
 def test_demo_beats_the_constant_predictor(capsys):

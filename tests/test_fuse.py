@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 import fundusfast as ff
+from fundusfast.errors import BackendError
 from tests.helpers import op_calls, outputs_and_gradients, perturbed, small_vit
 
 ATTENTION, EVERY_LAYER = r".*\.(qkv|attn\.proj)", r".*\.(qkv|attn\.proj|fc1|fc2)"
@@ -183,3 +184,18 @@ def test_cnn_keeps_its_results_and_counts_each_batch_once(name):
     assert model.forward_features(images).is_contiguous(memory_format=torch.channels_last)
     assert all(parameter.is_contiguous() for parameter in model.parameters())
     assert sum("forward" in vars(module) for module in ff.fuse(model).modules()) == 1  # only the stem now
+
+
+def test_second_derivatives_are_refused_or_right():
+    stock, images = with_lora().double(), IMAGES.double().requires_grad_()
+
+    def second(model):
+        with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+            (first,) = torch.autograd.grad(model(images).sum(), images, create_graph=True)
+        return torch.autograd.grad(first.square().sum(), images)
+
+    model = ff.fuse(copy.deepcopy(stock))
+    with pytest.raises(BackendError, match="reference"):
+        second(model)
+    with ff.use_backend("reference"):
+        torch.testing.assert_close(second(model), second(stock))

@@ -38,17 +38,18 @@ def obstacle(block: Any, training: bool = False) -> str | None:
     found = [(name, block._modules[name]) for name in _TOP]
     found += [pair for part in (block.attn, block.mlp) for pair in part._modules.items() if pair[1] is not None]
     for name, layer in found:
-        if peft_lora.is_lora(layer):
+        if type(layer) not in _KNOWN.get(name, ()):
+            if not peft_lora.is_lora(layer):
+                return f"its {name} is {type(layer).__name__}"
             if reason := peft_lora.obstacle(layer):
                 return f"of its {name}, {reason}"
-        elif type(layer) not in _KNOWN.get(name, ()):
-            return f"its {name} is {type(layer).__name__}"
         if is_watched(layer, peft_lora.lora_forward):
             return f"hooks on its {name} would not be called"
         if isinstance(layer, nn.Dropout) and layer.p > 0 and (training or layer.training):
             return f"its {name} is on while training"
-        if any(p is not None and p.requires_grad for p in _base(layer)._parameters.values()):
-            return "its weights are not frozen"
+        for parameter in _base(layer)._parameters.values():
+            if parameter is not None and parameter.requires_grad:
+                return "its weights are not frozen"
     if getattr(block.mlp.act, "approximate", "none") != "none":
         return "its GELU is an approximation"
     if any(norm.weight is None or norm.bias is None for norm in (block.norm1, block.norm2)):

@@ -59,3 +59,11 @@ class Block(NamedTuple):
     fc1: Linear
     fc2: Linear
     gain2: Tensor | None
+
+    def linears(self) -> tuple[Linear, ...]:
+        return self.qkv, self.proj, self.fc1, self.fc2
+
+    def trained(self) -> list[Tensor]:
+        """In the order of the fields."""
+        qkv, proj, fc1, fc2 = ([] if x.lora is None else [x.lora.a, x.lora.b] for x in self.linears())
+        return [*qkv, *proj, *([] if self.adapter is None else self.adapter[:4]), *fc1, *fc2]

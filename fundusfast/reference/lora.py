@@ -24,7 +24,7 @@ def add_low_rank(
     out: Tensor | None,
     x: Tensor,
     down: Tensor,
-    up: Tensor,
+    up: Tensor | None,
     scale: float,
     keep_x: Tensor | None = None,
     keep_out: Tensor | None = None,
@@ -33,14 +33,16 @@ def add_low_rank(
 
     out (G, M, N); x (G, M, K); down (G, R, K); up (G, N, R). Groups of `x` or `out` may share memory.
     """
-    down, up = down.to(x.dtype), up.to(x.dtype)
+    down = down.to(x.dtype)
     thin = x.new_empty(*x.shape[:2], down.shape[1])
     for j in range(len(x)):
         thin[j].addmm_(masked(x[j], keep_x, j), down[j].T, beta=0, alpha=scale)
-        if out is not None and keep_out is None:
-            out[j].addmm_(thin[j], up[j].T)
-        elif out is not None:
-            out[j].add_(masked(thin[j] @ up[j].T, keep_out, j))
+        if out is None or up is None:
+            continue
+        if keep_out is None:
+            out[j].addmm_(thin[j], up[j].T.to(x.dtype))
+        else:
+            out[j].add_(masked(thin[j] @ up[j].T.to(x.dtype), keep_out, j))
     return thin
 
 

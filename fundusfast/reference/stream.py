@@ -67,10 +67,14 @@ def add_norm(
         kept = unit.flatten(0, 1).to(unit_dtype(dtype), copy=True) if traced else None
         normed[..., :channels], unit = torch.addcmul(norm.bias, unit, norm.weight, out=unit), kept
         if reader is not None:
-            rows = _rows(normed)[..., :channels].expand(len(reader.a), -1, -1)
-            read = add_low_rank(None, rows, reader.a, reader.b, reader.scale, reader.keep)
-            beside = read.transpose(0, 1).flatten(1)
-            _rows(normed)[0, :, channels:] = F.pad(beside, (0, extra_columns(reader) - beside.shape[1]))
+            rows, (groups, rank, _) = _rows(normed)[..., :channels], reader.a.shape
+            # With no masks to tell them apart, the groups are one product.
+            a = reader.a if reader.keep is not None else reader.a.flatten(0, 1)[None]
+            read = add_low_rank(None, rows.expand(len(a), -1, -1), a, None, reader.scale, reader.keep)
+            if reader.keep is None:
+                read = read[0].unflatten(1, (groups, rank)).transpose(0, 1).contiguous()
+            normed[..., channels + groups * rank :] = 0
+            thin_part(normed, reader).copy_(read)
 
     if adapter is not None:
         down_weight, down_bias, up_weight, up_bias = of_each_image(adapter, hidden.dtype)
@@ -95,12 +99,11 @@ def add_norm_backward(
     exact = torch.promote_types(d_stream.dtype, torch.float32)
     total = d_normed[..., :channels].to(exact, memory_format=torch.contiguous_format, copy=True)
     if reader is not None:
-        rows, a = _rows(total)[0], reader.a.to(exact)
-        for j, d_thin in enumerate(thin_part(d_normed, reader).to(exact)):
-            if reader.keep is None:
-                rows.addmm_(d_thin, a[j], alpha=reader.scale)
-            else:
-                rows.add_(masked(d_thin @ a[j], reader.keep, j), alpha=reader.scale)
+        d_thin, a, rows = thin_part(d_normed, reader), reader.a.to(dtype), total.flatten(0, 1)
+        if reader.keep is None:
+            rows.add_(d_thin.transpose(0, 1).flatten(1) @ a.flatten(0, 1), alpha=reader.scale)
+        for j in range(0 if reader.keep is None else len(a)):
+            rows.add_(masked(d_thin[j] @ a[j], reader.keep, j), alpha=reader.scale)
     if norm is not None and trace.unit is not None and trace.stats is not None:
         unit, std = trace.unit.to(exact).view_as(total), trace.stats[1].view(*total.shape[:2], 1)
         moments, weight = (torch.zeros_like(std), torch.ones_like(std)), norm.weight.to(exact)
@@ -121,7 +124,7 @@ def add_norm_backward(
         d_branch[..., :channels] = total if gain is None else total * gain
         if writer is not None:
             rows = _rows(d_branch)
-            d_thin = add_low_rank(None, rows[..., :channels], writer.b.mT, writer.a.mT, writer.scale)
+            d_thin = add_low_rank(None, rows[..., :channels], writer.b.mT, None, writer.scale)
             rows[..., channels:] = F.pad(d_thin, (0, extra_columns(writer) - d_thin.shape[2]))
     return total.to(d_stream.dtype), d_branch, d_units
 

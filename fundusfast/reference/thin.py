@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fundusfast.reference.layers import Norm
@@ -32,26 +33,30 @@ class Product(NamedTuple):
 def thin_products(products: Sequence[Product]) -> Tensor:
     """Leaf: all the results, flattened and joined, in at least float32."""
     dtype = torch.promote_types(products[0].thin.dtype, torch.float32)
-    return torch.cat([(t.to(dtype) * p.scale).flatten() for p in products for t in _results(p, dtype)])
+    results = [t if p.scale == 1 else t.to(dtype) * p.scale for p in products for t in _results(p, dtype)]
+    return torch.cat([t.flatten() for t in results]).to(dtype)
 
 
 def _results(product: Product, exact: torch.dtype) -> list[Tensor]:
     thin, wide, up, _, keep, eye, eyes, stats, norm = product
-    if norm is not None:  # the affine map of float16 rows is one pass; no value comes near its range
+    if norm is not None:  # in the rows' own dtype this is one pass; no value comes near float16's range
         wide = torch.addcmul(norm.bias.to(wide.dtype), wide, norm.weight.to(wide.dtype))
     wide = wide.to(thin.dtype)
+    if eye is None and keep is not None:
+        weights = [t.T @ masked(wide, keep, j) for j, t in enumerate(thin)]
+        return [weight.T for weight in weights] if up else weights
     if eye is None:
-        if keep is None:
-            weight = (thin.mT.flatten(0, 1) @ wide).unflatten(0, (len(thin), -1))
-        else:
-            weight = torch.stack([t.T @ masked(wide, keep, j) for j, t in enumerate(thin)])
+        weight = (thin.transpose(0, 1).flatten(1).T @ wide).unflatten(0, (len(thin), -1))
         return [weight.mT if up else weight]
-    owner = (eye == torch.arange(eyes, device=eye.device)[:, None]).to(thin.dtype)
-    owner = owner.repeat_interleave(len(wide) // max(len(eye), 1), dim=1)
-    owned = (owner[:, None] * thin[0].T).to(exact)
+
+    # Each eye gets its own copy of thin's columns, which is zero in the other eyes' rows.
+    owner = eye[:, None, None, None] == torch.arange(eyes, device=eye.device)[:, None]
+    thin = F.pad(thin, (0, 1), value=1.0) if up else thin  # a constant unit's gradient is the bias's
+    owned = (thin.view(len(eye), len(wide) // max(len(eye), 1), 1, thin.shape[2]) * owner).flatten(0, 1).flatten(1).T
     if up:
-        both = torch.cat([owned.to(thin.dtype), owner[:, None]], 1).flatten(0, 1) @ wide
-        both = both.unflatten(0, (eyes, -1))
+        both = (owned @ wide).unflatten(0, (eyes, -1))
         return [both[:, :-1].mT, both[:, -1]]
-    weight = (owned if stats is None else owned * stats[1]).to(thin.dtype) @ wide
-    return [weight if stats is None else weight + (owned @ stats[0])[..., None], owned.sum(2)]
+    if stats is None:
+        return [owned @ wide, owned.sum(1, dtype=exact)]
+    owned = owned.to(exact)
+    return [(owned * stats[1]).to(wide.dtype) @ wide + owned @ stats[0, :, None], owned.sum(1)]

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 import fundusfast as ff
 from fundusfast.diagnostics import samples
 from fundusfast.diagnostics.samples import incoming_gradients
+from fundusfast.ops import block_autograd
 from tests.helpers import DEVICE
 
 OPS = {
@@ -118,7 +119,8 @@ def test_no_host_synchronisation(make, backend):
 
 
 @pytest.mark.parametrize("autocast", [False, True])
-def test_opcheck(make, backend, autocast):
+def test_opcheck(make, backend, autocast, monkeypatch):
+    monkeypatch.setattr(block_autograd, "_is_traced", lambda _: True)
     sample = make().to(DEVICE, torch.bfloat16 if autocast else torch.float32, autocast)
     with CustomOpCalls() as recorded:
         sample.results(backend)
