@@ -20,7 +20,7 @@ from fundusfast.diagnostics.accuracy import relative_error
 
 def results(model: torch.nn.Module, images: torch.Tensor, backend: str) -> dict[str, torch.Tensor]:
     """By kind of parameter, over all blocks: the ratio of two errors in a bias of two numbers would be luck."""
-    trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    trained = {name: p for name, p in model.named_parameters() if p.requires_grad and name != "head.bias"}
     with ff.use_backend(backend):
         with torch.autocast(images.device.type, torch.bfloat16, enabled=images.dtype != torch.float64):
             out = torch.cat(model(*images.chunk(2)), 1)
