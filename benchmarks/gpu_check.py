@@ -113,11 +113,13 @@ def check_everything(check: Check, on_gpu: bool, rehearse: bool) -> list[dict[st
         job.result()
 
     rows = []
-    for done, group in enumerate(groups, 1):
+    timed = [(group, []) for group in groups] + [("oucovit", ["--graphs"])] * on_gpu
+    for done, (group, options) in enumerate(timed, 1):
         # What did not compile in time is still timed against eager PyTorch.
         warm = check.steps.get(f"warm up {group}", {}).get("status") == "ok" or (rehearse and group == "oucovit")
-        command = benchmark(group, "--compile" if warm else "--no-compile")
-        rows += json_lines(check.run(f"benchmark {group}", command, 1 - 0.06 * (len(groups) - done)))
+        command = benchmark(group, "--compile" if warm else "--no-compile", *options)
+        name = " ".join(["benchmark", group, *options])
+        rows += json_lines(check.run(name, command, 1 - 0.06 * (len(timed) - done)))
     return rows
 
 

@@ -24,7 +24,7 @@ def _measure(
         return
     changes = {name: value for name in VIT_OPTIONS if (value := getattr(options, name)) is not None}
     work = steps.WORKLOADS[group](replace(steps.SIZES[options.size], **changes))
-    names = options.variants or steps.usual_variants(device.type == "cuda", options.compile)
+    names = options.variants or steps.usual_variants(options.compile, options.graphs)
     yield work.title, steps.measure(work, names, device, dtype, options.seconds)
 
 
@@ -38,6 +38,7 @@ def main() -> None:
     parser.add_argument("--precision", choices=["auto", *machine.DTYPES], default="auto")
     parser.add_argument("--seconds", type=float, default=2.0, help="for each variant")
     parser.add_argument("--compile", action=argparse.BooleanOptionalAction, default=True)
+    parser.add_argument("--graphs", action="store_true", help="time the steps as CUDA graphs")
     options = parser.parse_args()
     torch.manual_seed(0)
     device = machine.choose_device()

@@ -7,7 +7,7 @@ import fundusfast as ff
 from fundusfast.diagnostics import counts, machine, steps
 
 
-@pytest.mark.parametrize("name", steps.usual_variants(graphs=torch.cuda.is_available(), compiled=False))
+@pytest.mark.parametrize("name", steps.usual_variants(compiled=False) + [steps.OURS_GRAPH] * torch.cuda.is_available())
 @pytest.mark.parametrize("workload", ["oucovit", "fuse"])
 def test_step(benchmark, workload, name):
     device = machine.choose_device()

@@ -14,12 +14,18 @@ from fundusfast.progress import track
 
 def doctor(precision: Precision = "auto", device: Device = "auto") -> None:
     """Show the backend that each op uses here, and check it against its float64 reference."""
+    import torch
+
     from fundusfast.data.loader import choose_loader
     from fundusfast.diagnostics import accuracy, machine
+    from fundusfast.kernels.extension import has_attention
 
     where = machine.choose_device(device)
     dtype = machine.choose_dtype(precision, where)
     facts = machine.describe(where) | {"precision": machine.name_of(dtype), "loader": choose_loader("auto", where)}
+    facts["attention"] = (
+        "fundusfast" if where.type == "cpu" and dtype == torch.bfloat16 and has_attention() else "PyTorch"
+    )
     for name, value in facts.items():
         say(f"{name:<21}{value}")
 
@@ -88,10 +94,12 @@ def _step(size: str, device: Any, dtype: Any, compiled: bool, seconds: float) ->
     from fundusfast.diagnostics import steps, timing
 
     work = steps.oucovit(steps.SIZES[size])
-    found = steps.measure(work, steps.usual_variants(device.type == "cuda", compiled), device, dtype, seconds)
-    rows = [[name, *(f"{m[key]:.1f}" for key in ("ms", "saved_mib", "peak_mib"))] for name, m in found.items()]
     say(f"A training step of {work.title}")
-    print_table(f"Speed-up {timing.speedup(found):.2f}×", ["variant", "ms", "saved MiB", "peak MiB"], rows)
+    for graphs in (False, True) if device.type == "cuda" else (False,):
+        found = steps.measure(work, steps.usual_variants(compiled, graphs), device, dtype, seconds)
+        rows = [[name, *(f"{m[key]:.1f}" for key in ("ms", "saved_mib", "peak_mib"))] for name, m in found.items()]
+        title = "With CUDA graphs" if graphs else f"Speed-up {timing.speedup(found):.2f}×"
+        print_table(title, ["variant", "ms", "saved MiB", "peak MiB"], rows)
 
 
 def _counts(size: str, _: Any, dtype: Any, *__: Any) -> None:
@@ -100,7 +108,7 @@ def _counts(size: str, _: Any, dtype: Any, *__: Any) -> None:
     if importlib.util.find_spec("triton") is None:
         say("No counts: they follow the Triton kernels, and Triton is not installed.")
         return
-    work, variants = steps.oucovit(steps.SIZES[size]), steps.usual_variants(graphs=False, compiled=False)
+    work, variants = steps.oucovit(steps.SIZES[size]), steps.usual_variants(compiled=False)
     found = {name: counts.count(work, name, dtype) for name in track(variants, "Counting", len(variants))}
     rows = [[name, *(f"{value:.5g}" for value in figures.values())] for name, figures in found.items()]
     say(f"The GPU's path for a step of {work.title}")

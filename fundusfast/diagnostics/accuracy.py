@@ -35,7 +35,7 @@ class Check:
 
 
 def standard_samples(rank: int = 8, width: int = 4, dropout: float = 0.1) -> list[Sample]:
-    shape = (6, 67, 192)
+    shape = (24, 35, 192)
     return [
         samples.lap((2, 96, 16, 21)),
         samples.qkv(shape, rank, dropout=dropout),

@@ -135,9 +135,11 @@ def variant(work: Workload, name: str, model: nn.Module, images: Tensor, dtype: 
     return Variant(partial(GraphedStep(step) if graphed else step, images), backend, held)
 
 
-def usual_variants(graphs: bool, compiled: bool) -> list[str]:
-    names = [name for name in VARIANTS if name != "compiled, low memory"]
-    return [n for n in names if (compiled or "compiled" not in n) and (graphs or "graph" not in n)]
+def usual_variants(compiled: bool, graphs: bool = False) -> list[str]:
+    """Graphs are measured apart, because a failed capture can leave CUDA unusable."""
+    graphed = [OURS_GRAPH, "compiled, CUDA graph"]
+    names = [OURS, "eager", *(graphed if graphs else ["compiled", OURS_LOW, "eager, low memory"])]
+    return [name for name in names if compiled or "compiled" not in name]
 
 
 def measure(

@@ -1,6 +1,7 @@
 """Time and memory of several ways to take one step, measured side by side."""
 
 import itertools
+import math
 import os
 import statistics
 import time
@@ -45,10 +46,11 @@ def compare(variants: Mapping[str, Variant], device: torch.device, seconds: floa
     return {name: {"ms": 1e3 * statistics.median(times[name]), **results[name]} for name in variants}
 
 
-def speedup(measurements: Measurements, mode: str = "") -> float:
-    """Of "fundusfast" over the faster of the stock variants. A `mode` such as ", low memory" ends all their names."""
-    stock = [measurements[name + mode]["ms"] for name in ("eager", "compiled") if name + mode in measurements]
-    return min(stock) / measurements["fundusfast" + mode]["ms"]
+def speedup(measurements: Measurements) -> float:
+    """Of our fastest variant over stock PyTorch's. NaN if either side has none."""
+    ours = [m["ms"] for name, m in measurements.items() if name.startswith("fundusfast")]
+    stock = [m["ms"] for name, m in measurements.items() if not name.startswith("fundusfast")]
+    return min(stock, default=math.nan) / min(ours, default=math.nan)
 
 
 def _time(variant: Variant, device: torch.device, repeats: int) -> float:

@@ -22,7 +22,8 @@ def choose(q: Tensor, k: Tensor, v: Tensor) -> int:
         return FLASH
     if q.device.type != "cuda" or q.shape[3] % 8:  # SDPA would first pad such heads
         return NONE
-    choice = torch._fused_sdp_choice(q, k, v)
+    with torch.enable_grad():  # some kernels serve a size only if it needs no backward
+        choice = torch._fused_sdp_choice(q.detach().requires_grad_(), k, v)
     return choice if choice in (FLASH, EFFICIENT, CUDNN) else NONE
 
 

@@ -37,7 +37,8 @@ class Stream:
         dtype = autocast_dtype(block.qkv.weight)
         if block.adapter is not None:
             block = block._replace(adapter=check_adapter(x, block.adapter))
-        if current_backend() == "reference" or x.numel() == 0:
+        unfrozen = any(t is not None and t.requires_grad for t in block.frozen())
+        if current_backend() == "reference" or x.numel() == 0 or unfrozen:
             plain = partial(checkpoint, _plain, use_reentrant=False) if low_memory else _plain
             out = plain(self.tokens(), block, dtype)
             return Stream(out[:, :1] if first_token else out)

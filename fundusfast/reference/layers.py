@@ -63,6 +63,10 @@ class Block(NamedTuple):
     def linears(self) -> tuple[Linear, ...]:
         return self.qkv, self.proj, self.fc1, self.fc2
 
+    def frozen(self) -> list[Tensor | None]:
+        layers = (self.norm1, self.norm2, *self.linears())
+        return [self.gain1, self.gain2, *(x.weight for x in layers), *(x.bias for x in layers)]
+
     def trained(self) -> list[Tensor]:
         """In the order of the fields."""
         qkv, proj, fc1, fc2 = ([] if x.lora is None else [x.lora.a, x.lora.b] for x in self.linears())

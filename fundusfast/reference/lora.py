@@ -32,6 +32,7 @@ def add_low_rank(
     """Leaf: thin = scale · (x ⊙ keep_x) downᵀ; out += (thin upᵀ) ⊙ keep_out, in place. Returns thin.
 
     out (G, M, N); x (G, M, K); down (G, R, K); up (G, N, R). Groups of `x` or `out` may share memory.
+    Without `out`, it only projects down.
     """
     down = down.to(x.dtype)
     thin = x.new_empty(*x.shape[:2], down.shape[1])

@@ -147,7 +147,7 @@ class OUCoViTMethod(Method):
         return -sum(squared) - sum(metrics[name]["ce"] or 0.0 for name in self.config.binary)
 
     def samples(self) -> list[samples.Sample]:
-        settings, shape = self.settings, (6, 67, self.model.head.in_features)
+        settings, shape = self.settings, (24, 35, self.model.head.in_features)
         heads, width = cast(Any, self.model.blocks[0]).attn.num_heads, settings.adapter_width
         targets = ["proj" if name == "o" else name for name in settings.targets]
         return [

@@ -59,6 +59,12 @@ def test_masks_are_alike_on_both_backends_and_look_independent(rate):
     assert torch.stack(neighbours).corrcoef()[0, 1:].abs().max() < 4 * noise
 
 
+def test_a_weight_that_trains_gets_its_gradient():
+    sample = samples.block().to(DEVICE, torch.float32)
+    sample.inputs["fc1_weight"].requires_grad_()
+    assert sample.results("auto")["d fc1_weight"].any()
+
+
 def test_dropout_saves_no_mask():
     sizes = []
     for dropout in (0.0, 0.3):
