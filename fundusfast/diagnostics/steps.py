@@ -2,7 +2,7 @@
 
 import importlib.util
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -53,7 +53,7 @@ class Workload:
     ours: Callable[[Memory], nn.Module]
     stock: Callable[[Memory], nn.Module]  # it runs on the reference backend; "low" is gradient checkpointing
     images: Callable[[], Tensor]
-    optimizer: Callable[..., torch.optim.Optimizer]
+    optimizer: Callable[..., torch.optim.Optimizer] | None
 
 
 class _BothEyes(nn.Module):
@@ -95,6 +95,20 @@ def fused_vit(sizes: Sizes) -> Workload:
     return _vit("fuse() on timm + PEFT", lambda memory: fuse(stock("normal"), memory), stock, sizes)
 
 
+def inference(sizes: Sizes) -> Workload:
+    """Forward alone, with LoRA merged on both sides."""
+
+    def ours(memory: Memory) -> nn.Module:
+        both = _BothEyes(sizes, memory)
+        both.model = both.model.merged()
+        return both
+
+    def stock(_: Memory) -> nn.Module:
+        return timm.create_model(sizes.vit, num_classes=2, img_size=sizes.side).eval().requires_grad_(False)
+
+    return replace(_vit("OUCoViT.merged() against timm, forward only", ours, stock, sizes), optimizer=None)
+
+
 def cdcl(sizes: Sizes) -> Workload:
     def model(memory: Memory) -> nn.Module:
         return CdCL(sizes.cnn, 3, pretrained=False, memory=memory)
@@ -106,7 +120,7 @@ def cdcl(sizes: Sizes) -> Workload:
     return Workload(f"CdCL: {sizes.cnn}, {sizes.images}", model, model, images, optimizer)
 
 
-WORKLOADS = {"oucovit": oucovit, "cdcl": cdcl, "fuse": fused_vit}
+WORKLOADS = {"oucovit": oucovit, "cdcl": cdcl, "fuse": fused_vit, "inference": inference}
 
 
 def model_for(work: Workload, name: str) -> nn.Module:
@@ -114,25 +128,28 @@ def model_for(work: Workload, name: str) -> nn.Module:
 
 
 def variant(work: Workload, name: str, model: nn.Module, images: Tensor, dtype: torch.dtype) -> Variant:
-    optimizer = work.optimizer([p for p in model.parameters() if p.requires_grad])
-    forward = torch.compile(model) if name.startswith("compiled") else model
+    forward: Any = torch.compile(model) if name.startswith("compiled") else model
+    forward = torch.autocast(images.device.type, dtype, enabled=dtype != torch.float32)(forward.__call__)
+    step: Callable[..., Tensor] = forward
     graphed = "CUDA graph" in name
-    optimizer.param_groups[0]["capturable"] = graphed
-    scaler = torch.amp.GradScaler(images.device.type, enabled=dtype == torch.float16)
-
-    def step(images: Tensor) -> Tensor:
-        with torch.autocast(images.device.type, dtype, enabled=dtype != torch.float32):
-            out = forward(images)
-        loss = F.softplus(out.float()).mean()  # plain BCE for all: the copula's slow reference would flatter the ratio
-        scaler.scale(loss).backward()
-        scaler.step(optimizer)
-        scaler.update()
-        optimizer.zero_grad()
-        return loss
-
+    if work.optimizer is not None:
+        optimizer = work.optimizer([p for p in model.parameters() if p.requires_grad])
+        optimizer.param_groups[0]["capturable"] = graphed
+        step = partial(
+            _train, forward, optimizer, torch.amp.GradScaler(images.device.type, enabled=dtype == torch.float16)
+        )
     backend: Any = "auto" if name.startswith(OURS) else "reference"
     held = [images, *model.parameters(), *model.buffers()]
     return Variant(partial(GraphedStep(step) if graphed else step, images), backend, held)
+
+
+def _train(forward: Any, optimizer: torch.optim.Optimizer, scaler: torch.amp.GradScaler, images: Tensor) -> Tensor:
+    loss = F.softplus(forward(images).float()).mean()  # plain BCE: the copula's slow reference would flatter the ratio
+    scaler.scale(loss).backward()
+    scaler.step(optimizer)
+    scaler.update()
+    optimizer.zero_grad()
+    return loss
 
 
 def usual_variants(compiled: bool, graphs: bool = False) -> list[str]:

@@ -98,9 +98,11 @@ def forward(
     projected = F.linear(attended.out, weights.proj[0][: stream.shape[2]], *weights.proj[1:])
     add_norm = leaves("stream", plan.kernel).add_norm
     stream, normed, second = add_norm(stream, projected, attended.out, _joints(block, plan.dtype)[1], traced)
+    attention = (first, attended, second, q, qkv) if traced else None
+    del attended, q, qkv, projected  # ahead of the MLP, where memory peaks
 
     activated = F.linear(normed, *weights.fc1)
-    del projected, normed
+    del normed
     slope = leaves("gelu", plan.kernel).gelu_(activated, traced)
     branch, written = F.linear(activated, *weights.fc2) if finish else None, None
     if (lora := block.fc2.lora) is not None:
@@ -108,9 +110,9 @@ def forward(
         written = leaves("lora", plan.kernel).add_low_rank(out, rows, lora.a, lora.b, lora.scale, lora.keep)
     if branch is not None and block.gain2 is not None:
         stream, branch = torch.addcmul(stream, branch, block.gain2), None
-    if not traced:
+    if attention is None:
         return stream, branch, None
-    return stream, branch, Saved(first, attended, second, q, qkv, slope, None if lora is None else activated, written)
+    return stream, branch, Saved(*attention, slope, None if lora is None else activated, written)
 
 
 def recompute(x: Tensor, block: Block, weights: Weights, plan: Plan) -> Saved:

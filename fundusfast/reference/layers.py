@@ -64,7 +64,7 @@ class Block(NamedTuple):
         return self.qkv, self.proj, self.fc1, self.fc2
 
     def frozen(self) -> list[Tensor | None]:
-        layers = (self.norm1, self.norm2, *self.linears())
+        layers: tuple[Norm | Linear, ...] = (self.norm1, self.norm2, *self.linears())
         return [self.gain1, self.gain2, *(x.weight for x in layers), *(x.bias for x in layers)]
 
     def trained(self) -> list[Tensor]:
