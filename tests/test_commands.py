@@ -136,9 +136,17 @@ def test_images_without_a_patient_are_not_paired(trained, eyes, tmp_path):
     assert read(tmp_path / "p.csv")[["AL_lower", "HM_both"]].count().tolist() == [177, 0]
 
 
-def test_a_seed_decides_the_run_in_either_memory_mode(trained, eyes, tmp_path):
-    assert run("train", "oucovit", eyes, *OUCOVIT, "--memory", "low", "--out", tmp_path) == 0
+def test_a_seed_decides_the_run(trained, eyes, tmp_path):
+    assert run("train", "oucovit", eyes, *OUCOVIT, "--out", tmp_path) == 0
     torch.testing.assert_close(load_file(tmp_path / "model.safetensors"), load_file(trained / "model.safetensors"))
+
+
+def test_memory_modes_train_alike(eyes, tmp_path):
+    """In float32, where a low-memory block keeps its input as it is."""
+    for mode in ("normal", "low"):
+        options = "--precision", "fp32", "--memory", mode, "--out", tmp_path / mode
+        assert run("train", "oucovit", eyes, *OUCOVIT, *options) == 0
+    torch.testing.assert_close(*(load_file(tmp_path / mode / "model.safetensors") for mode in ("normal", "low")))
 
 
 @pytest.mark.parametrize(

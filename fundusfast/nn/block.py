@@ -30,7 +30,11 @@ _TOP = ("norm1", "attn", "ls1", "drop_path1", "norm2", "mlp", "ls2", "drop_path2
 
 def is_exporting() -> bool:
     """An exported graph must hold only PyTorch's own ops."""
-    return torch.compiler.is_exporting() or torch.jit.is_tracing()
+    if torch.compiler.is_compiling():
+        from fundusfast.ops import traced
+
+        return traced.is_exporting()
+    return torch.jit.is_tracing()
 
 
 def obstacle(block: Any, training: bool = False) -> str | None:
