@@ -138,6 +138,18 @@ def test_merged_copy_predicts_the_same_with_no_lora_and_saves_nothing():
     torch.testing.assert_close(out, model.eval()(*images))
 
 
+@pytest.mark.parametrize("backend", ["auto", "reference"])
+def test_compiles_once_for_any_batch(backend):
+    torch.compiler.reset()
+    model = perturbed(ff.OUCoViT(small_vit(), memory="low", lora_dropout=0.1))
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager", dynamic=True)
+    for patients, stance in ((5, "default"), (7, "fail_on_recompile")):
+        images = [torch.randn(patients, 3, 32, 32) for _ in range(2)]
+        with ff.use_backend(backend), torch.compiler.set_stance(stance):
+            found, expected = (outputs_and_gradients(m, *images) for m in (compiled, model))
+        torch.testing.assert_close([found[0], *found[1].values()], [expected[0], *expected[1].values()])
+
+
 def test_one_eye_alone_gets_its_own_columns():
     model, (left, right) = perturbed(ff.OUCoViT(small_vit(), num_binary=2)), torch.randn(2, 3, 3, 32, 32)
     for both, only_left, only_right in zip(model(left, right), model(left, None), model(None, right), strict=True):

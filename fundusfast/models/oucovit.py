@@ -92,7 +92,7 @@ class OUCoViT(nn.Module):
         first_right = 0 if left is None else patients
         eye = (torch.arange(len(given) * patients, device=given[0].device) >= first_right).long()
         outputs = self.forward_eyes(torch.cat(given) if len(given) > 1 else given[0], eye)
-        absent = (0, 0, patients * (left is None), patients * (right is None))
+        absent = (0, 0, patients - first_right, first_right)
         both = outputs if len(given) > 1 else [F.pad(t, absent, value=torch.nan) for t in outputs]
         mean, logit = (torch.cat([t[:patients], t[patients:]], dim=1) for t in both)
         return mean, logit

@@ -34,7 +34,7 @@ def run_block(block: Any, record: layers.Block | None, by_layers: Callable[..., 
     """One block on its own: the op if there is a record, and else `by_layers(x)`."""
     if record is not None:
         return Stream(x).through(record, block.low_memory).tokens()
-    return recomputed(block, by_layers, x) if block.low_memory else by_layers(x)
+    return recomputed(block, by_layers, x) if block.low_memory and not timm_block.is_exporting() else by_layers(x)
 
 
 def embed(vit: Any, images: Tensor) -> Tensor:
