@@ -370,6 +370,7 @@ def _describe(joint: Joint, shape: torch.Size) -> tuple[int, list[Any], dict[str
     eyes, width = adapter.down_bias.shape if adapter else (0, 0)
     rank = writer.a.shape[1] if writer else 0
     columns, spans = span(len(reader.a), reader.a.shape[1], reader.keep) if reader else (0, 0)
+    unaligned = [size for size in (rank, width, columns) if size > 16 and size % 8]
     constants = {
         "DTYPE": tiles.DTYPES[dtype],
         **{"D": channels, "E": eyes, "R": rank, "W": width, "SPAN": columns, "SPANS": spans},
@@ -377,6 +378,8 @@ def _describe(joint: Joint, shape: torch.Size) -> tuple[int, list[Any], dict[str
         "GAIN_CHANNEL": int(gain is not None and gain.shape[2] > 1),
         "NORMED": channels + extra_columns(reader),
         **{"BLOCK_R": dot_size(rank), "BLOCK_W": dot_size(width), "BLOCK_S": dot_size(columns)},
-        **row_tiles(dtype, max(rank, width, columns), channels, writer.a.shape[2] if writer else 0),
+        **row_tiles(dtype, max(rank, width, columns), channels, writer.a.shape[2] if writer else 0, *unaligned),
+        **tiles.OPTIONS,  # under ptxas's own register budget, these kernels spill on sm_86
+        "num_warps": 4 if max(rank, width, columns) <= 16 else 8,  # wide accumulators need more threads' registers
     }
     return images * cdiv(tokens, constants["BLOCK_M"]), [*shared, tokens, images * tokens], constants
