@@ -29,7 +29,7 @@ _TOP = ("norm1", "attn", "ls1", "drop_path1", "norm2", "mlp", "ls2", "drop_path2
 
 
 def is_exporting() -> bool:
-    """An exported graph must hold only PyTorch's own ops."""
+    """Exporters and tracers get a block layer by layer, which they can see into."""
     if torch.compiler.is_compiling():
         from fundusfast.ops import traced
 

@@ -58,7 +58,7 @@ def lora_proj_adapter(
         check_lora(lora_a, lora_b, (), weight.shape[0], x)
         rank = max(rank, lora_a.shape[0])
         lora_a, lora_b = lora_a[None], lora_b[None]
-        keep, lora_scale = draw_keep((1, *x.shape), x.device, lora_scale, dropout)
+        keep, lora_scale = draw_keep(x, 1, lora_scale, dropout)
 
     if current_backend() == "reference":
         proj = Linear(weight, bias, _lora(lora_a, lora_b, keep, lora_scale))

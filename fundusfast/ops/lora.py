@@ -77,15 +77,15 @@ def check_lora(lora_a: Tensor, lora_b: Tensor, groups: tuple[int, ...], columns:
     require(lora_a.shape[-2] > 0, "lora_a must have a rank of at least 1")
 
 
-def draw_keep(shape: Sequence[int], device: torch.device, scale: float, dropout: float) -> tuple[Tensor | None, float]:
-    """Dropout masks (G, ..., K), and the scale that makes up for it.
+def draw_keep(x: Tensor, groups: int, scale: float, dropout: float) -> tuple[Tensor | None, float]:
+    """A dropout mask per group, and the scale that makes up for it.
 
     Torch draws the mask, so one seed gives one result on every backend, and under checkpointing.
     """
     check_rate(dropout)
     if dropout == 0:
         return None, scale
-    keep = torch.bernoulli(torch.empty(shape, dtype=torch.bool, device=device), 1 - dropout)
+    keep = torch.bernoulli(x.new_empty((groups, *x.shape), dtype=torch.bool), 1 - dropout)
     return keep, scale / (1 - dropout)
 
 
@@ -100,7 +100,7 @@ def _dispatch(
     scale: float,
     dropout: float,
 ) -> Tensor:
-    keep, scale = draw_keep((len(parts), *x.shape), x.device, scale, dropout)
+    keep, scale = draw_keep(x, len(parts), scale, dropout)
     if current_backend() == "reference":
         return reference.lora_linear(x, Linear(weight, bias, Lora(lora_a, lora_b, keep, scale, tuple(parts))))
     kernel = takes_kernel(op, "Triton", x, lora_a.shape[1])

@@ -95,21 +95,22 @@ def add_norm_backward(
     gradient has that of the writer's down-projection beside it, as extra columns.
     """
     dtype, writer, gain, adapter, norm, reader = joint
-    tokens, channels = d_normed.shape[1], d_stream.shape[2]
+    channels = d_stream.shape[2]
     exact = torch.promote_types(d_stream.dtype, torch.float32)
     total = d_normed[..., :channels].to(exact, memory_format=torch.contiguous_format, copy=True)
     if reader is not None:
         d_thin, a, rows = thin_part(d_normed, reader), reader.a.to(dtype), total.flatten(0, 1)
         if reader.keep is None:
             rows.add_(d_thin.transpose(0, 1).flatten(1) @ a.flatten(0, 1), alpha=reader.scale)
-        for j in range(0 if reader.keep is None else len(a)):
-            rows.add_(masked(d_thin[j] @ a[j], reader.keep, j), alpha=reader.scale)
+        else:
+            for j in range(len(a)):
+                rows.add_(masked(d_thin[j] @ a[j], reader.keep, j), alpha=reader.scale)
     if norm is not None and trace.unit is not None and trace.stats is not None:
         unit, std = trace.unit.to(exact).view_as(total), trace.stats[1].view(*total.shape[:2], 1)
         moments, weight = (torch.zeros_like(std), torch.ones_like(std)), norm.weight.to(exact)
         backward = torch.ops.aten.native_layer_norm_backward
         total = backward(total, unit, [channels], *moments, weight, None, [True, False, False])[0].div_(std)
-    (total if d_stream.shape[1] == tokens else total[:, : d_stream.shape[1]]).add_(d_stream)
+    total[:, : d_stream.shape[1]].add_(d_stream)
 
     d_units = d_branch = None
     if adapter is not None and trace.active is not None:
