@@ -23,6 +23,7 @@ from torch.utils.flop_counter import flop_registry
 from fundusfast.diagnostics import steps, timing
 from fundusfast.ops import support, use_backend
 
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _FREE = ("empty", "_unsafe_view", "lift_fresh", "_local_scalar_dense")
 _OVERWRITES = ("copy_", "zero_", "fill_", "bernoulli_")
 _UPDATED = {"gelu._forward": "x", "gelu._backward": "grad", "lora._add_low_rank": "out"}  # by a Triton kernel
@@ -39,14 +40,14 @@ class _Counter(TorchDispatchMode):
             with self:
                 keys = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
                 return torch.library.get_kernel(op, "CPU").call_boxed(keys, *args)
-        if op.namespace == "aten" and op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd):
+        if op.namespace == "aten" and _has_kernel(op, _COMPOSITE) and not _has_kernel(op, torch._C.DispatchKey.CPU):
             with self:  # inside a custom op these arrive whole, and `contiguous` would pass for a view
-                return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **(kwargs or {}))
+                return op._op_dk(_COMPOSITE, *args, **(kwargs or {}))
         out = op(*args, **(kwargs or {}))
         self.hold(out)
         name = op.overloadpacket.__name__
         if op.namespace == "aten" and not op.is_view and not any(word in name for word in _FREE):
-            self.record(args[1:] if name in _OVERWRITES or name.endswith("_like") else args, out)
+            self.record(args[1:] if name in _OVERWRITES or name.endswith("_like") else args, out, _updated(name, args))
             self.flops += _flops(op.overloadpacket, args, out)
         return out
 
@@ -64,8 +65,17 @@ class _Counter(TorchDispatchMode):
         self.record(list({id(a): a for a in arguments}.values()), named.get(_UPDATED.get(name)))
 
 
+def _has_kernel(op: Any, key: Any) -> bool:
+    return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
+
+
 def _tensors(tree: Any) -> Iterator[Tensor]:
     return (leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor))
+
+
+def _updated(name: str, args: Any) -> Any:
+    """What a fused optimiser writes without returning it: the parameters and their state."""
+    return (args[0], args[2:5]) if name in ("_fused_sgd_", "_fused_adam_") else ()
 
 
 def _addressed(tensor: Tensor) -> int:
@@ -77,6 +87,8 @@ def _flops(op: Any, args: Any, out: Any) -> int:
     if "flash_attention" in op.__name__:  # two products forward; backward repeats one and adds four
         q, k = args[1:3] if "backward" in op.__name__ else args[:2]
         return (10 if "backward" in op.__name__ else 4) * q.numel() * k.shape[2]
+    if op is torch.ops.aten.convolution_backward:  # PyTorch's formula leaves out the groups
+        return 2 * args[0].numel() * args[2][0].numel() * sum(args[-1][:2])
     formula = flop_registry.get(getattr(torch.ops.aten, op.__name__.removesuffix("_"), None))
     return formula(*args, out_val=out) if formula else 0
 
