@@ -113,13 +113,14 @@ def check_everything(check: Check, on_gpu: bool, rehearse: bool) -> list[dict[st
         job.result()
 
     rows = []
-    timed = [(group, []) for group in groups] + [("oucovit", ["--graphs"])] * on_gpu
+    timed = [(group, []) for group in ("bandwidth", *groups)]
+    timed += [(group, ["--graphs"]) for group in ("oucovit", "cdcl") if on_gpu]
     for done, (group, options) in enumerate(timed, 1):
         # What did not compile in time is still timed against eager PyTorch.
         warm = check.steps.get(f"warm up {group}", {}).get("status") == "ok" or (rehearse and group == "oucovit")
         command = benchmark(group, "--compile" if warm else "--no-compile", *options)
         name = " ".join(["benchmark", group, *options])
-        rows += json_lines(check.run(name, command, 1 - 0.06 * (len(timed) - done)))
+        rows += json_lines(check.run(name, command, 1 - 0.05 * (len(timed) - done)))
     return rows
 
 

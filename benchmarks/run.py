@@ -2,6 +2,7 @@
 
 python -m benchmarks.run ops oucovit cdcl fuse --size paper
 python -m benchmarks.run oucovit --patients 4 --variants fundusfast eager
+python -m benchmarks.run cdcl --cnn efficientnet_b0 --images 8,3,256,256
 """
 
 import argparse
@@ -11,9 +12,10 @@ from dataclasses import replace
 
 import torch
 
-from fundusfast.diagnostics import benchmark, machine, steps, timing
+from fundusfast.diagnostics import bandwidth, benchmark, machine, steps, timing
 
-VIT_OPTIONS = {"vit": str, "patients": int, "side": int, "rank": int, "dropout": float}
+SIZE_OPTIONS = {"vit": str, "patients": int, "side": int, "rank": int, "dropout": float, "cnn": str}
+SIZE_OPTIONS["images"] = lambda text: tuple(map(int, text.split(",")))
 
 
 def _measure(
@@ -22,7 +24,10 @@ def _measure(
     if group == "ops":
         yield from benchmark.run(options.size, device, dtype, options.compile, options.seconds)
         return
-    changes = {name: value for name in VIT_OPTIONS if (value := getattr(options, name)) is not None}
+    if group == "bandwidth":
+        yield from bandwidth.run(options.size, device, dtype, options.seconds)
+        return
+    changes = {name: value for name in SIZE_OPTIONS if (value := getattr(options, name)) is not None}
     work = steps.WORKLOADS[group](replace(steps.SIZES[options.size], **changes))
     names = options.variants or steps.usual_variants(options.compile, options.graphs)
     yield work.title, steps.measure(work, names, device, dtype, options.seconds)
@@ -30,9 +35,9 @@ def _measure(
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("groups", nargs="+", choices=["ops", *steps.WORKLOADS])
+    parser.add_argument("groups", nargs="+", choices=["ops", "bandwidth", *steps.WORKLOADS])
     parser.add_argument("--size", choices=steps.SIZES, default="paper")
-    for name, kind in VIT_OPTIONS.items():
+    for name, kind in SIZE_OPTIONS.items():
         parser.add_argument(f"--{name}", type=kind, help="instead of the size's own")
     parser.add_argument("--variants", nargs="+", choices=steps.VARIANTS, help="of a step, instead of the usual ones")
     parser.add_argument("--precision", choices=["auto", *machine.DTYPES], default="auto")

@@ -8,7 +8,7 @@ from fundusfast.diagnostics import counts, machine, steps
 
 
 @pytest.mark.parametrize("name", steps.usual_variants(compiled=False) + [steps.OURS_GRAPH] * torch.cuda.is_available())
-@pytest.mark.parametrize("workload", ["oucovit", "fuse"])
+@pytest.mark.parametrize("workload", ["oucovit", "fuse", "cdcl", "fuse-cnn"])
 def test_step(benchmark, workload, name):
     device = machine.choose_device()
     dtype = machine.choose_dtype("auto", device)

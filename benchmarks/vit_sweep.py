@@ -27,14 +27,17 @@ CASES = [
 ]
 
 
+def report(work: steps.Workload, precision: str) -> None:
+    found = steps.measure(work, [steps.OURS, "eager"], machine.choose_device(), machine.DTYPES[precision], 4)
+    sides = "; ".join(f"{name} {m['ms']:.0f} ms, peak {m['peak_mib']:.0f} MiB" for name, m in found.items())
+    print(f"{timing.speedup(found):.2f}x  {work.title}, {precision}: {sides}", flush=True)
+
+
 def main() -> None:
     torch.manual_seed(0)
-    device = machine.choose_device()
-    print(machine.describe(device)["device"])
+    print(machine.describe(machine.choose_device())["device"])
     for sizes, precision in CASES:
-        found = steps.measure(steps.oucovit(sizes), [steps.OURS, "eager"], device, machine.DTYPES[precision], 4)
-        sides = "; ".join(f"{name} {m['ms']:.0f} ms, peak {m['peak_mib']:.0f} MiB" for name, m in found.items())
-        print(f"{timing.speedup(found):.2f}x  {sizes}, {precision}: {sides}", flush=True)
+        report(steps.oucovit(sizes), precision)
 
 
 if __name__ == "__main__":

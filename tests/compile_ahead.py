@@ -42,11 +42,14 @@ ALL_CASES = [
 
 def launches(dtype, autocast, channels, rank, width, dropout):
     shape, calls = (2, 19, channels), []
+    window = (5 if rank == 17 else 3, 1 if dropout else 2, True)
     chosen = [
         samples.lap((1, channels, 16, 21), 4, channels_last=not dropout),
         samples.qkv(shape, rank, "qv", dropout),
         samples.projection(shape, rank, width, dropout=dropout),
         samples.block(shape, rank, width, dropout=dropout, heads=3, gains=bool(dropout), depth=2, first_token=True),
+        samples.mbconv((2, channels, 5, 6), 6 * channels, None if dropout else 12, window, rank),
+        samples.mbconv((2, channels, 5, 6), None, None, (3, 1, False), rank, "infer"),
     ]
 
     def record(kernel, programs, *arguments, **constants):

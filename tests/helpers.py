@@ -4,6 +4,7 @@ from collections import Counter
 
 import timm
 import torch
+from timm.models._efficientnet_builder import decode_arch_def
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 
@@ -15,6 +16,12 @@ def small_vit(**options):
 
 def small_cnn():
     return timm.create_model("test_efficientnet", num_classes=0, drop_path_rate=0.2)
+
+
+def small_efficientnet(stages=("ds_r1_k3_s1_c8_se0.25", "ir_r2_k5_s2_e3_c16_se0.25"), **options):
+    options = {"num_classes": 3, "num_features": 24, "stem_size": 16, "drop_path_rate": 0.5} | options
+    options = {"act_layer": torch.nn.SiLU, "pad_type": "same"} | options
+    return timm.models.EfficientNet(decode_arch_def([[stage] for stage in stages]), **options)
 
 
 def perturbed(model):
@@ -30,7 +37,8 @@ def op_calls(function):
     """How often each of our ops runs."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         function()
-    names = [event.name.replace("VitBlock", "fundusfast::vit_block") for event in profile.events()]
+    functions = {"VitBlock": "fundusfast::vit_block", "MBConvBlock": "fundusfast::mbconv"}
+    names = [functions.get(event.name, event.name) for event in profile.events()]
     return Counter(name.removeprefix("fundusfast::") for name in names if name.startswith("fundusfast::"))
 
 

@@ -128,3 +128,17 @@ def test_default_architecture_has_the_papers_sizes():
 def test_bad_arguments_are_named(arguments, message):
     with pytest.raises(InputError, match=message):
         ff.CdCL(**arguments)
+
+
+def test_a_pruned_backbone_starts_in_training_mode():
+    with torch.device("meta"):
+        assert all(module.training for module in ff.CdCL(pretrained=False).modules())
+
+
+@pytest.mark.parametrize("hooked", ["", "blocks", "blocks.1", "blocks.1.fc2", "blocks.0.qkv"])
+def test_the_correction_keeps_its_results_and_calls_hooks(hooked):
+    correction, tokens = ff.nn.ScaleBiasCorrection(16).double(), torch.randn(3, 5, 16).double()
+    correction.get_submodule(hooked).register_forward_hook(lambda _, __, out: out.tanh())
+    with ff.use_backend("reference"):
+        expected = outputs_and_gradients(correction, tokens)
+    torch.testing.assert_close(outputs_and_gradients(correction, tokens), expected)

@@ -263,7 +263,7 @@ def test_doctor_names_each_backend_and_why(capsys):
     lines = {line.split()[0]: line for line in capsys.readouterr().out.splitlines() if line.strip()}
     assert all(
         " ok " in lines[op]
-        for op in ("lap_flatten", "lora_qkv", "lora_proj_adapter", "vit_block", "log_ndtr2", "copula_nll")
+        for op in ("lap_flatten", "lora_qkv", "lora_proj_adapter", "vit_block", "mbconv", "log_ndtr2", "copula_nll")
     )
     assert "PyTorch" in lines["lap_flatten"]
     assert "Triton" in lines["lap_flatten"]
@@ -272,9 +272,10 @@ def test_doctor_names_each_backend_and_why(capsys):
 
 def test_bench_times_and_counts_a_step(capsys):
     assert run("bench", "--size", "tiny", "--parts", "step,counts", "--no-compile", "--seconds", 0) == 0
-    timed, counted = capsys.readouterr().out.split("Counted, not measured")
-    assert all("fundusfast, low memory" in table and "peak MiB" in table for table in (timed, counted))
-    assert "timm + PEFT" in timed
+    timed, *counted = capsys.readouterr().out.split("Counted, not measured")
+    assert all("fundusfast, low memory" in table and "peak MiB" in table for table in (timed, *counted))
+    assert ("timm + PEFT" in timed, "CdCL" in timed, len(counted)) == (True, True, 2)
+    assert "--models must be" in run("bench", "--models", "resnet")
     assert "--parts must be" in run("bench", "--parts", "everything")
 
 

@@ -42,3 +42,13 @@ def test_the_papers_step_keeps_its_budgets():
     assert low["peak_mib"] <= 1.5 * 1024
     assert ours["moved_gib"] <= peer["moved_gib"] / 2
     assert ours["launches"] <= peer["launches"] / 2
+
+
+def test_cdcls_step_keeps_its_budgets():
+    work = steps.cdcl(steps.SIZES["paper"])
+    ours, low, peer = (counts.count(work, name, torch.bfloat16) for name in (steps.OURS, steps.OURS_LOW, "eager"))
+    assert ours["saved_mib"] <= 88 * 8
+    assert low["saved_mib"] <= 26 * 8
+    assert low["peak_mib"] <= 1.5 * 1024
+    assert ours["moved_gib"] <= peer["moved_gib"] / 2
+    assert ours["launches"] <= peer["launches"] / 2

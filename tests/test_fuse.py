@@ -175,9 +175,8 @@ def test_what_cannot_be_fused_is_left_and_named(make, calls, message, caplog):
     torch.testing.assert_close(model.eval()(IMAGES), stock.eval()(IMAGES))
 
 
-@pytest.mark.parametrize("name", ["test_efficientnet", "test_resnet"])
-def test_cnn_keeps_its_results_and_counts_each_batch_once(name):
-    stock, images = timm.create_model(name, drop_path_rate=0.2).double(), torch.randn(4, 3, 64, 64).double()
+def test_resnet_keeps_its_results_and_counts_each_batch_once():
+    stock, images = timm.create_model("test_resnet", drop_path_rate=0.2).double(), torch.randn(4, 3, 64, 64).double()
     model = ff.fuse(copy.deepcopy(stock), "low")
     torch.testing.assert_close(outputs_and_gradients(model, images), outputs_and_gradients(stock, images))
     torch.testing.assert_close(model.state_dict(), stock.state_dict())

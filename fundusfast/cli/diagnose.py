@@ -1,7 +1,7 @@
 """`fundusfast doctor` and `fundusfast bench`."""
 
 import importlib.util
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from typing import Annotated, Any, Literal
 
 from typer import Exit, Option
@@ -56,24 +56,36 @@ def bench(
         Literal["auto", "tiny", "small", "paper"],
         Option(help="paper: a batch of the papers' models. auto: that on a GPU, and small on a CPU."),
     ] = "auto",
-    parts: Annotated[str, Option(help="Any of ops, step and counts, separated by commas.")] = "ops,step,counts",
+    parts: Annotated[
+        str, Option(help="Any of ops, bandwidth, step and counts, separated by commas.")
+    ] = "ops,bandwidth,step,counts",
+    models: Annotated[
+        str, Option(help="For step and counts: any of oucovit, fuse, inference, cdcl, fuse-cnn and cdcl-inference.")
+    ] = "oucovit,cdcl",
     compiled: Annotated[bool, Option("--compile/--no-compile", help="Also time torch.compile.")] = True,
     seconds: Annotated[float, Option(min=0, help="For each workload and variant.")] = 1.0,
     precision: Precision = "auto",
     device: Device = "auto",
 ) -> None:
-    """Time each op, the ViT block and OU-CoViT's training step against stock PyTorch."""
-    from fundusfast.diagnostics import machine
+    """Time each op, the fused blocks and the models' training steps against stock PyTorch."""
+    from fundusfast.diagnostics import machine, steps
 
-    tables: dict[str, Callable[..., None]] = {"ops": _ops, "step": _step, "counts": _counts}
-    chosen = names(parts)
-    require(bool(chosen) and set(chosen) <= set(tables), f"--parts must be some of {', '.join(tables)}, not {parts!r}")
+    tables: dict[str, Callable[..., None]] = {"ops": _ops, "bandwidth": _bandwidth, "step": _step, "counts": _counts}
+    chosen, workloads = _some("--parts", parts, tables), _some("--models", models, steps.WORKLOADS)
     where = machine.choose_device(device)
     size = size if size != "auto" else "paper" if where.type == "cuda" else "small"
     dtype = machine.choose_dtype(precision, where)
     say(f"{machine.describe(where)['device']}, {machine.name_of(dtype)}\n")
     for part in chosen:
-        tables[part](size, where, dtype, compiled, seconds)
+        of_models = part in ("step", "counts")
+        for subject in [steps.WORKLOADS[name](steps.SIZES[size]) for name in workloads] if of_models else [size]:
+            tables[part](subject, where, dtype, compiled, seconds)
+
+
+def _some(option: str, given: str, known: Collection[str]) -> Sequence[str]:
+    chosen = names(given)
+    require(bool(chosen) and set(chosen) <= set(known), f"{option} must be some of {', '.join(known)}, not {given!r}")
+    return chosen
 
 
 def _ops(size: str, device: Any, dtype: Any, compiled: bool, seconds: float) -> None:
@@ -90,11 +102,20 @@ def _ops(size: str, device: Any, dtype: Any, compiled: bool, seconds: float) -> 
         say("Triton does not run on a CPU: lap_flatten is the reference here, and the rest run on PyTorch's leaves.\n")
 
 
-def _step(size: str, device: Any, dtype: Any, compiled: bool, seconds: float) -> None:
+def _bandwidth(size: str, device: Any, dtype: Any, _: bool, seconds: float) -> None:
+    from fundusfast.diagnostics import bandwidth, timing
+
+    rows = [
+        [name, *(f"{m[v]['ms']:.4g}" for v in ("fundusfast", "copy")), f"{timing.speedup(m):.0%}"]
+        for name, m in bandwidth.run(size, device, dtype, seconds)
+    ]
+    print_table("Against a copy of the same bytes: milliseconds", ["pass", "fundusfast", "copy", "of its speed"], rows)
+
+
+def _step(work: Any, device: Any, dtype: Any, compiled: bool, seconds: float) -> None:
     from fundusfast.diagnostics import steps, timing
 
-    work = steps.oucovit(steps.SIZES[size])
-    say(f"A training step of {work.title}")
+    say(f"A step of {work.title}")
     for graphs in (False, True) if device.type == "cuda" else (False,):
         found = steps.measure(work, steps.usual_variants(compiled, graphs), device, dtype, seconds)
         rows = [[name, *(f"{m[key]:.1f}" for key in ("ms", "saved_mib", "peak_mib"))] for name, m in found.items()]
@@ -102,13 +123,13 @@ def _step(size: str, device: Any, dtype: Any, compiled: bool, seconds: float) ->
         print_table(title, ["variant", "ms", "saved MiB", "peak MiB"], rows)
 
 
-def _counts(size: str, _: Any, dtype: Any, *__: Any) -> None:
+def _counts(work: Any, _: Any, dtype: Any, *__: Any) -> None:
     from fundusfast.diagnostics import counts, steps
 
     if importlib.util.find_spec("triton") is None:
         say("No counts: they follow the Triton kernels, and Triton is not installed.")
         return
-    work, variants = steps.oucovit(steps.SIZES[size]), steps.usual_variants(compiled=False)
+    variants = steps.usual_variants(compiled=False)
     found = {name: counts.count(work, name, dtype) for name in track(variants, "Counting", len(variants))}
     rows = [[name, *(f"{value:.5g}" for value in figures.values())] for name, figures in found.items()]
     say(f"The GPU's path for a step of {work.title}")

@@ -38,6 +38,7 @@ def standard_samples(rank: int = 8, width: int = 4, dropout: float = 0.1) -> lis
     shape = (24, 35, 192)
     return [
         samples.lap((2, 96, 16, 21)),
+        *samples.cnn_samples(),
         samples.qkv(shape, rank, dropout=dropout),
         samples.projection(shape, rank, width, dropout=dropout),
         samples.block(shape, rank, width, dropout=dropout, heads=3, depth=2, first_token=True),

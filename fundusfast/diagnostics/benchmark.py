@@ -15,9 +15,11 @@ from fundusfast.ops.backend import Backend, use_backend
 def workloads(size: str) -> dict[str, Callable[[], Sample]]:
     """A batch of the papers' models or, unless `size` is "paper", 8 images of ViT-S or EfficientNet-B0."""
     tokens, maps = ((64, 197, 768), (8, 1536, 16, 21)) if size == "paper" else ((8, 197, 384), (8, 1280, 8, 8))
+    planes = (8, 24, 128, 163) if size == "paper" else (8, 24, 64, 64)
     points = 20_000 if size == "paper" else 1_000
     return {
         f"lap_flatten {maps}": partial(samples.lap, maps),
+        f"mbconv {planes}": partial(samples.mbconv, planes, 144),
         f"lora_qkv {tokens}": partial(samples.qkv, tokens),
         f"lora_proj_adapter {tokens}": partial(samples.projection, tokens, width=1),
         f"lora_proj_adapter {tokens}, dropout": partial(samples.projection, tokens, width=1, dropout=0.1),

@@ -21,7 +21,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
 from fundusfast.diagnostics import steps, timing
-from fundusfast.ops import support, use_backend
+from fundusfast.ops import records, support, use_backend
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _FREE = ("empty", "_unsafe_view", "lift_fresh", "_local_scalar_dense")
@@ -110,6 +110,7 @@ def _run(variant: timing.Variant, kernels: bool) -> tuple[_Counter, int]:
     counter = _Counter()
     counter.hold(variant.held)
     with ExitStack() as stack:
+        stack.enter_context(mock.patch.object(records, "is_traced", return_value=False))
         if kernels:
             stack.enter_context(mock.patch("fundusfast.kernels.tiles.launch", counter.launch))
             stack.enter_context(mock.patch.object(support, "why_not", return_value=None))

@@ -1,9 +1,10 @@
 """Seeded example calls of each op."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -12,7 +13,10 @@ from fundusfast import ops
 from fundusfast.ops.backend import Backend
 from fundusfast.ops.block import Stream
 from fundusfast.ops.dropout import seeded_lora
+from fundusfast.ops.linear import linear as run_linear
+from fundusfast.ops.mbconv import mbconv as run_mbconv
 from fundusfast.ops.support import Family
+from fundusfast.reference.conv_layers import BatchNorm, Conv, DropPath, Excite, MBConv, Window
 from fundusfast.reference.layers import Adapter, Block, Linear, Norm
 
 
@@ -38,7 +42,7 @@ class Sample:
 
         def cast(name: str, tensor: Tensor) -> Tensor:
             fixed = name in ("eye", "y_continuous", "y_binary", "sigma", "gamma")
-            takes = name in ("x", "features") if autocast else not fixed
+            takes = name in ("x", "features", "keep") if autocast else not fixed
             return tensor.to(device, dtype if takes else tensor.dtype)
 
         return replace(self.map(cast), autocast=dtype if autocast and dtype != torch.float32 else None)
@@ -62,7 +66,8 @@ class Sample:
         with ops.use_backend(backend), torch.random.fork_rng(gpus):
             torch.manual_seed(0)
             outputs = self.forward()
-            grads = torch.autograd.grad(outputs, list(self.trained.values()), incoming_gradients(outputs))
+            trained = list(self.trained.values())
+            grads = torch.autograd.grad(outputs, trained, incoming_gradients(outputs)) if trained else ()
         results = {f"output {i}": output.detach() for i, output in enumerate(outputs)}
         return results | {f"d {name}": grad for name, grad in zip(self.trained, grads, strict=True)}
 
@@ -103,6 +108,13 @@ def linear(shape: Sequence[int] = (3, 19, 40), outputs: int = 72, rank: int = 8,
     draw, dim = _Draw(0), shape[-1]
     inputs = {"x": draw(*shape, trained=True), **draw.linear(dim, outputs, False), **draw.lora((), dim, outputs, rank)}
     return Sample("lora_linear", "Triton", partial(ops.lora_linear, scale=0.7, dropout=dropout), inputs)
+
+
+def head_linear(shape: Sequence[int] = (3, 19, 40), outputs: int = 72) -> Sample:
+    draw = _Draw(0)
+    return Sample(
+        "head_linear", "Triton", run_linear, {"x": draw(*shape, trained=True), **draw.linear(shape[-1], outputs, False)}
+    )
 
 
 def qkv(
@@ -191,6 +203,62 @@ def block(
         return tokens.tokens()
 
     return Sample("vit_block", "Triton", function, inputs)
+
+
+def mbconv(
+    shape: Sequence[int] = (3, 12, 9, 10),
+    inner: int | None = 27,
+    outputs: int | None = None,
+    window: tuple[int, int, bool] = (3, 1, False),
+    hidden: int = 24,
+    mode: Literal["train", "frozen", "infer"] = "train",
+    low_memory: bool = False,
+) -> Sample:
+    """With no `inner` width it has no expansion. With no `outputs` it has a skip, and drop-path unless it infers."""
+    draw, channels = _Draw(0), shape[1]
+    width, skip = inner or channels, outputs is None
+    sizes = {"expand": (width, channels, 1, 1)} if inner else {}
+    sizes |= {"depthwise": (width, 1, window[0], window[0]), "project": (outputs or channels, width, 1, 1)}
+    # Each image has a level of its own, or every gate would be the same.
+    inputs = {"features": (draw(*shape) + draw(*shape[:2], 1, 1)).contiguous(memory_format=torch.channels_last)}
+    for name, size in (sizes | {"down": (hidden, width, 1, 1), "up": (width, hidden, 1, 1)}).items():
+        inputs |= {
+            f"{name}_weight": draw(*size, std=math.prod(size[1:]) ** -0.5),
+            f"{name}_bias": draw(size[0], std=0.3),
+        }
+    inputs |= {f"{name}_gain": 1 + draw(size[0], std=0.2) for name, size in sizes.items()}
+    inputs = {name: t.requires_grad_(mode != "infer") for name, t in inputs.items()}
+    for name, size in sizes.items() if mode != "train" else ():
+        inputs |= {f"{name}_mean": draw(size[0], std=0.3), f"{name}_var": draw(size[0], std=0.3).exp()}
+    if skip and mode != "infer":
+        inputs["keep"] = (torch.arange(shape[0]) % 3 != 1).float()
+
+    def function(features: Tensor, **t: Tensor) -> Tensor:
+        def conv(name: str) -> Conv:
+            running = t.get(f"{name}_mean"), t.get(f"{name}_var"), None
+            return Conv(
+                t[f"{name}_weight"],
+                BatchNorm(t[f"{name}_gain"], t[f"{name}_bias"], *running, 1e-3, 0.1, mode == "train"),
+            )
+
+        excite = Excite(t["down_weight"], t["down_bias"], t["up_weight"], t["up_bias"])
+        drop = DropPath(t["keep"], 1.25) if "keep" in t else None
+        record = MBConv(
+            conv("expand") if inner else None, conv("depthwise"), Window(*window), excite, conv("project"), skip, drop
+        )
+        return run_mbconv(features, record, low_memory)
+
+    return Sample("mbconv", "Triton", function, inputs)
+
+
+def cnn_samples() -> list[Sample]:
+    """Between them, they reach each branch of the kernels that CdCL trains on."""
+    blocks = {
+        "mbconv": mbconv((4, 12, 33, 41), 49),
+        "mbconv_strided": mbconv((4, 40, 32, 41), 83, 93, (5, 2, True), 34),
+        "mbconv_folded": mbconv((4, 12, 33, 41), 49, mode="infer"),
+    }
+    return [*(replace(sample, op=name) for name, sample in blocks.items()), head_linear((8, 49, 192))]
 
 
 def ndtr(points: int = 301) -> Sample:

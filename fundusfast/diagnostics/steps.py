@@ -120,7 +120,26 @@ def cdcl(sizes: Sizes) -> Workload:
     return Workload(f"CdCL: {sizes.cnn}, {sizes.images}", model, model, images, optimizer)
 
 
-WORKLOADS = {"oucovit": oucovit, "cdcl": cdcl, "fuse": fused_vit, "inference": inference}
+def fused_cnn(sizes: Sizes) -> Workload:
+    def stock(memory: Memory) -> nn.Module:
+        cnn = timm.create_model(sizes.cnn, num_classes=3, drop_path_rate=0.2).train()
+        cnn.set_grad_checkpointing(memory == "low")
+        return cnn
+
+    title = f"fuse() on timm: {sizes.cnn}, {sizes.images}"
+    return replace(cdcl(sizes), title=title, ours=lambda memory: fuse(stock("normal"), memory), stock=stock)
+
+
+def cdcl_inference(sizes: Sizes) -> Workload:
+    def model(memory: Memory) -> nn.Module:
+        return CdCL(sizes.cnn, 3, pretrained=False).eval().requires_grad_(False)
+
+    title = f"CdCL, forward only: {sizes.cnn}, {sizes.images}"
+    return replace(cdcl(sizes), title=title, ours=model, stock=model, optimizer=None)
+
+
+WORKLOADS = {"oucovit": oucovit, "fuse": fused_vit, "inference": inference}
+WORKLOADS |= {"cdcl": cdcl, "fuse-cnn": fused_cnn, "cdcl-inference": cdcl_inference}
 
 
 def model_for(work: Workload, name: str) -> nn.Module:

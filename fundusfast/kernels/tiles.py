@@ -13,6 +13,14 @@ OPTIONS: dict[str, Any] = {"num_warps": 4, "num_stages": 2, "maxnreg": 255}
 DTYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
 
 
+def _interpreted_loop(*bounds: Any, **_: Any) -> range:
+    return range(*(bound.handle.data.item() if isinstance(bound, tl.tensor) else bound for bound in bounds))
+
+
+# For a loop with run-time bounds, which Triton 3.6's interpreter cannot read.
+loop: Any = _interpreted_loop if INTERPRETED else tl.range
+
+
 def launch(kernel: Any, programs: int, *arguments: Any, **constants: Any) -> None:
     """Launches on the first argument's device. Grids are flat: only their first axis may exceed 65,535."""
     if programs:

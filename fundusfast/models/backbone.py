@@ -17,4 +17,4 @@ def create_backbone(name: str, pretrained: bool, **options: Any) -> nn.Module:
         hint = " For random weights, turn `pretrained` off." if pretrained and timm.is_model(name) else ""
         raise InputError(f"cannot load the backbone {name!r}: {error}.{hint}") from error
     model.reset_classifier(0)
-    return model
+    return model.train()  # timm hands over its pruned models in eval mode

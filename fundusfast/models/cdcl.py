@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from fundusfast.errors import InputError, require
 from fundusfast.models.backbone import create_backbone
 from fundusfast.nn import AdaptiveFeatureFusion, ClassifierHead, LocalAveragePool, ScaleBiasCorrection
-from fundusfast.nn.fusing import use_channels_last
-from fundusfast.nn.recompute import Memory, check_memory, set_memory
+from fundusfast.nn.efficientnet import fuse_blocks, use_channels_last
+from fundusfast.nn.recompute import Memory, check_memory, recomputed, set_memory
 
 
 class CdCL(nn.Module):
@@ -45,9 +45,12 @@ class CdCL(nn.Module):
         usable = hasattr(backbone, "forward_features") and hasattr(backbone, "num_features")
         require(usable, "backbone must be a timm name, or a module with forward_features() and num_features")
         self.backbone: Any = backbone
+        if isinstance(backbone, nn.Module):
+            fuse_blocks(backbone)
         if memory == "low":
             set_memory(backbone, memory)
 
+        self.low_memory_head = memory == "low"
         self.dim = dim = cast(int, backbone.num_features)
         self.global_branch = global_branch
         self.average_flips = average_flips
@@ -72,7 +75,9 @@ class CdCL(nn.Module):
         if self.correction is None:
             return self.head(features.mean((2, 3)))
         tokens, mean = self.pool(features)
-        local = self.correction(tokens)
+        local = (
+            recomputed(self.correction, self.correction, tokens) if self.low_memory_head else self.correction(tokens)
+        )
         return self.head(mean, local) if self.global_branch else self.head(local)
 
 

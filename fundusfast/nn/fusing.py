@@ -3,15 +3,14 @@
 import logging
 from typing import TypeVar
 
-import torch
 from timm.models.efficientnet import EfficientNet
 from timm.models.eva import Eva
 from timm.models.resnet import ResNet
 from timm.models.vision_transformer import VisionTransformer
-from torch import Tensor, nn
+from torch import nn
 
 from fundusfast.errors import require
-from fundusfast.nn import peft_lora
+from fundusfast.nn import efficientnet, peft_lora
 from fundusfast.nn.overrides import override_forward, override_of
 from fundusfast.nn.recompute import Memory, check_memory, set_memory
 from fundusfast.nn.vit import fuse_blocks
@@ -23,14 +22,14 @@ Model = TypeVar("Model", bound=nn.Module)
 def fuse(model: Model, memory: Memory = "normal") -> Model:
     """Speeds up a timm model in place and returns it, with the same parameters and `state_dict` keys.
 
-    Each frozen ViT block runs as one op with its PEFT LoRA layers, any other LoRA layer runs through
-    `ff.ops.lora_linear`, and a CNN runs channels-last. With `memory="low"`, each block of a ViT, EfficientNet or
-    ResNet is recomputed in backward. What cannot be fused exactly is left as it is, and the `fundusfast` logger
-    says which and why.
+    Each frozen ViT block runs as one op with its PEFT LoRA layers, and so does each inverted-residual block of an
+    EfficientNet. Any other LoRA layer runs through `ff.ops.lora_linear`, and a CNN runs channels-last. With
+    `memory="low"`, each block of a ViT, EfficientNet or ResNet is recomputed in backward. What cannot be fused
+    exactly is left as it is, and the `fundusfast` logger says which and why.
     """
     require(isinstance(model, nn.Module), f"model must be an nn.Module, not {type(model).__name__}")
     check_memory(memory)
-    found = _foreign_blocks(model) | fuse_blocks(model)
+    found = _foreign_blocks(model) | fuse_blocks(model) | efficientnet.fuse_blocks(model)
     set_memory(model, memory)
     for name, layer in model.named_modules():
         if peft_lora.is_lora(layer) and override_of(layer) in (None, peft_lora.lora_forward):
@@ -42,7 +41,7 @@ def fuse(model: Model, memory: Memory = "normal") -> Model:
 
     networks = [m for m in model.modules() if isinstance(m, EfficientNet | ResNet)]
     for network in networks:
-        use_channels_last(network)
+        efficientnet.use_channels_last(network)
     if not found and not networks and not any("low_memory" in vars(m) for m in model.modules()) and memory == "normal":
         kinds = "timm ViT block, PEFT LoRA layer, EfficientNet or ResNet"
         logger.warning("fuse() changed nothing: %s has no %s", type(model).__name__, kinds)
@@ -50,23 +49,13 @@ def fuse(model: Model, memory: Memory = "normal") -> Model:
 
 
 def _foreign_blocks(model: nn.Module) -> dict[str, str | None]:
-    """Every block of a transformer, with the reason that holds unless it turns out to be timm's plain one."""
+    """Every block of a known network, with the reason that holds unless it turns out to be one that we fuse."""
     reasons = {}
     for vit in model.modules():
         for block in vit.blocks if isinstance(vit, VisionTransformer | Eva) else ():
             rotary = getattr(vit, "rope", None) is not None
             reasons[block] = "it has rotary attention" if rotary else f"it is {type(block).__name__}, not timm's Block"
+    for cnn in model.modules():
+        for block in (block for stage in cnn.blocks for block in stage) if isinstance(cnn, EfficientNet) else ():
+            reasons[block] = f"it is {type(block).__name__}, not an inverted-residual block"
     return {name: reasons[module] for name, module in model.named_modules() if module in reasons}
-
-
-def use_channels_last(network: nn.Module) -> None:
-    """Makes the first convolution's input channels-last, a layout that the rest of a CNN then follows.
-
-    Parameters keep theirs: an optimiser may hold state in it, and safetensors saves no other.
-    """
-    if stem := next((m for m in network.modules() if isinstance(m, nn.Conv2d)), None):
-        override_forward(stem, _channels_last_forward)
-
-
-def _channels_last_forward(stem: nn.Module, images: Tensor) -> Tensor:
-    return type(stem).forward(stem, images.contiguous(memory_format=torch.channels_last))

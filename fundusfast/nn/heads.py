@@ -4,6 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fundusfast.nn import linear
+
 
 class ClassifierHead(nn.Module):
     def __init__(self, dim: int, num_classes: int, hidden: int = 128, drop: float = 0.2) -> None:
@@ -13,7 +15,7 @@ class ClassifierHead(nn.Module):
         self.fc2 = nn.Linear(hidden, num_classes)
 
     def forward(self, feature: Tensor) -> Tensor:
-        return self.fc2(self.drop(F.gelu(self.fc1(feature))))
+        return linear.call(self.fc2, self.drop(F.gelu(linear.call(self.fc1, feature))))
 
 
 class AdaptiveFeatureFusion(nn.Module):

@@ -34,8 +34,8 @@ def set_memory(model: nn.Module, memory: Memory) -> None:
         block.low_memory = memory == "low"
     for block in others:
         if memory == "low" and override_of(block) is None:
-            override_forward(block, _recomputed_forward)
-        elif memory == "normal" and override_of(block) is _recomputed_forward:
+            override_forward(block, recomputed_forward)
+        elif memory == "normal" and override_of(block) is recomputed_forward:
             del block.forward
 
 
@@ -49,7 +49,7 @@ def _blocks(module: Any) -> list[nn.Module]:
     return []
 
 
-def _recomputed_forward(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
+def recomputed_forward(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
     return recomputed(block, partial(type(block).forward, block), *args, **kwargs)
 
 

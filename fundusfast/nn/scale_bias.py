@@ -1,9 +1,15 @@
 """CdCL's scale-bias correction."""
 
+from typing import Any
+
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fundusfast.errors import require
+from fundusfast.nn import linear
+from fundusfast.nn.overrides import is_watched
+from fundusfast.ops.backend import current_backend
 
 
 class _Block(nn.Module):
@@ -19,10 +25,15 @@ class _Block(nn.Module):
         self.drop = nn.Dropout(drop)
 
     def forward(self, x: Tensor) -> Tensor:
-        q, k, v = self.qkv(self.norm1(x)).unflatten(2, (3, self.num_heads, -1)).permute(2, 0, 3, 1, 4).unbind()
+        x, hidden = self.before_fc2(x)
+        return x + linear.call(self.fc2, hidden)
+
+    def before_fc2(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        qkv = linear.call(self.qkv, self.norm1(x))
+        q, k, v = qkv.unflatten(2, (3, self.num_heads, -1)).permute(2, 0, 3, 1, 4).unbind()
         attended = F.scaled_dot_product_attention(q, k, v, dropout_p=self.drop.p if self.training else 0.0)
-        x = x + self.drop(self.proj(attended.transpose(1, 2).flatten(2)))
-        return x + self.fc2(self.drop(F.gelu(self.fc1(self.norm2(x)))))
+        x = x + self.drop(linear.call(self.proj, attended.transpose(1, 2).flatten(2)))
+        return x, self.drop(F.gelu(linear.call(self.fc1, self.norm2(x))))
 
 
 class ScaleBiasCorrection(nn.Module):
@@ -37,4 +48,17 @@ class ScaleBiasCorrection(nn.Module):
         self.blocks = nn.Sequential(*(_Block(dim, num_heads, mlp_ratio, drop) for _ in range(depth)))
 
     def forward(self, tokens: Tensor) -> Tensor:
-        return self.blocks(tokens).mean(1)
+        if current_backend() == "reference" or not self._ends_plainly():
+            return self.blocks(tokens).mean(1)
+        # The mean commutes with the last layer, which then has so few rows that a cast of its weight would not pay.
+        blocks: list[Any] = list(self.blocks)
+        last = blocks.pop()
+        for block in blocks:
+            tokens = block(tokens)
+        x, hidden = last.before_fc2(tokens)
+        with torch.autocast(x.device.type, enabled=False):
+            return (x.mean(1) + last.fc2(hidden.mean(1).to(last.fc2.weight.dtype))).to(x.dtype)
+
+    def _ends_plainly(self) -> bool:
+        last = self.blocks[-1] if len(self.blocks) else None
+        return type(last) is _Block and linear.is_plain(last.fc2) and not (is_watched(last) or is_watched(self.blocks))

@@ -6,7 +6,7 @@ from functools import reduce
 import torch
 from torch import Tensor
 
-from fundusfast.errors import InputError
+from fundusfast.errors import BackendError, InputError
 
 
 def check_tensor(name: str, tensor: Tensor | None, shape: tuple[int | str, ...], device: torch.device) -> None:
@@ -32,6 +32,12 @@ def autocast_dtype(tensor: Tensor) -> torch.dtype:
 
 def at_least_float32(*tensors: Tensor) -> torch.dtype:
     return reduce(torch.promote_types, [t.dtype for t in tensors], torch.float32)
+
+
+def refuse_second_derivative() -> None:
+    """For the start of a hand-written backward, where autograd records only under `create_graph`."""
+    if torch.is_grad_enabled():
+        raise BackendError('a fused block has no second derivative; run it under ff.use_backend("reference")')
 
 
 def split_like(flat: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:

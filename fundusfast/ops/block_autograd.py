@@ -4,15 +4,14 @@ A block's tensors travel as a flat list. In the lists that come back, an empty v
 """
 
 from collections.abc import Callable, Sequence
-from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fundusfast.errors import BackendError
 from fundusfast.ops import block_passes as passes
-from fundusfast.ops.arguments import at_least_float32, split_like
+from fundusfast.ops import records
+from fundusfast.ops.arguments import at_least_float32, refuse_second_derivative, split_like
 from fundusfast.ops.attention import Attended
 from fundusfast.ops.block_passes import Plan, Saved
 from fundusfast.ops.dropout import with_masks
@@ -26,13 +25,9 @@ NOTHING, INPUT, ALL = range(3)  # what forward saves
 def apply(x: Tensor, branch: Tensor | None, block: Block, plan: Plan, saves: int) -> Sequence[Tensor]:
     """Starts with the output's two terms."""
     layout, tensors, numbers = flatten(block)
-    if _is_traced(x):
+    if records.is_traced(x):
         return _forward_op(x, branch, layout, tensors, numbers, *plan, saves)
     return VitBlock.apply(x, branch, (block, layout, numbers, plan, saves), *tensors)
-
-
-def _is_traced(x: Tensor) -> bool:
-    return torch.compiler.is_compiling() or type(x) not in (Tensor, torch.nn.Parameter)
 
 
 def _forward(x: Tensor, branch: Tensor | None, block: Block, plan: Plan, saves: int) -> list[Tensor]:
@@ -102,15 +97,10 @@ def _differentiate(ctx: Any, grads: Sequence[Any], backward: Callable[..., list[
     saved = list(ctx.saved_tensors)
     kept, tensors = saved[: ctx.kept], saved[ctx.kept :]
     d_x, d_branch, flat = backward(*grads[:2], kept, ctx.layout, tensors, ctx.numbers, *ctx.options, *ctx.needs)
-    places = _trained_places(ctx.layout)
+    places = records.places(ctx.layout)
     for place, grad in zip(places, split_like(flat, [tensors[i] for i in places]), strict=True):
         d_tensors[place] = grad
     return d_x if ctx.needs[0] else None, d_branch if all(ctx.needs) else None, d_tensors
-
-
-@cache
-def _trained_places(layout: str) -> list[Any]:
-    return unflatten(layout, range(len(layout)), [0] * len(layout)).trained()
 
 
 class VitBlock(torch.autograd.Function):
@@ -125,8 +115,7 @@ class VitBlock(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled():
-            raise BackendError('a fused block has no second derivative; run it under ff.use_backend("reference")')
+        refuse_second_derivative()
         d_x, d_branch, d_tensors = _differentiate(ctx, grads, _backward)
         return d_x, d_branch, None, *d_tensors
 

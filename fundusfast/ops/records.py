@@ -1,13 +1,22 @@
 """Nested records as the flat lists that a custom op takes and returns, and back."""
 
 from collections.abc import Iterator, Sequence
+from functools import cache
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from fundusfast.reference.conv_layers import BatchNorm, Conv, DropPath, Excite, MBConv, Window
 from fundusfast.reference.layers import Adapter, Block, Linear, Lora, Norm
 
 _RECORDS: dict[str, Any] = {"A": Adapter, "B": Block, "L": Linear, "R": Lora, "N": Norm}
+_RECORDS |= {"M": MBConv, "C": Conv, "S": BatchNorm, "W": Window, "E": Excite, "D": DropPath}
+
+
+def is_traced(x: Tensor) -> bool:
+    """Whether a compiler is looking on, and so needs a custom op."""
+    return torch.compiler.is_compiling() or type(x) not in (Tensor, torch.nn.Parameter)
 
 
 def flatten(record: Any) -> tuple[str, list[Tensor], list[float]]:
@@ -32,6 +41,12 @@ def flatten(record: Any) -> tuple[str, list[Tensor], list[float]]:
 
 def unflatten(layout: str, tensors: Sequence[Any], numbers: Sequence[float]) -> Any:
     return _build(iter(layout), iter(tensors), iter(numbers))
+
+
+@cache
+def places(layout: str) -> list[Any]:
+    """Where a block's trained tensors stand in its flat list."""
+    return unflatten(layout, range(len(layout)), [0] * len(layout)).trained()
 
 
 def _build(letters: Iterator[str], tensors: Iterator[Any], numbers: Iterator[float]) -> Any:

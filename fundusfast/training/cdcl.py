@@ -98,4 +98,5 @@ class CdCLMethod(Method):
 
     def samples(self) -> list[samples.Sample]:
         size = self.config.preprocessing
-        return [samples.lap((2, 96, -(-size.height // 32), -(-size.width // 32)), self.settings.ratio)]
+        pooling = samples.lap((2, 96, -(-size.height // 32), -(-size.width // 32)), self.settings.ratio)
+        return [pooling, *samples.cnn_samples()]

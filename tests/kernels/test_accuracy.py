@@ -30,6 +30,9 @@ USUAL = {
     "block": partial(samples.block, depth=2),
     "block-low-memory": partial(samples.block, depth=2, low_memory=True, first_token=True),
     "block-every-layer": partial(samples.block, (2, 19, 32), 4, 0, ("qkv", "proj", "fc1", "fc2"), 0.2, gains=True),
+    "mbconv": partial(samples.mbconv, (3, 12, 8, 8)),
+    "mbconv-folded": partial(samples.mbconv, (3, 12, 8, 8), mode="infer"),
+    "head-linear": samples.head_linear,
     "ndtr": samples.ndtr,
     "copula": samples.copula,
 }
@@ -50,6 +53,10 @@ ODD = {
     "block-k-dropout": partial(samples.block, (9, 7, 22), 3, 5, ("k", "v", "proj"), 0.3, depth=2, first_token=True),
     "block-mlp-low-memory": partial(samples.block, (2, 9, 48), 5, 0, ("fc1", "fc2"), 0, 1, True, 2, True),
     "block-no-lora": partial(samples.block, (2, 263, 16), 0, 17, (), heads=1),
+    "mbconv-5x5-strided": partial(samples.mbconv, (2, 7, 10, 9), 35, 69, (5, 2, True), 33),
+    "mbconv-no-expansion": partial(samples.mbconv, (3, 21, 5, 7), None, None, (5, 1, False), low_memory=True),
+    "mbconv-frozen-strided": partial(samples.mbconv, (3, 35, 7, 10), 67, 10, (3, 2, False), 19, "frozen"),
+    "mbconv-folded-strided": partial(samples.mbconv, (2, 37, 10, 11), None, 5, (3, 2, True), 9, "infer"),
     "copula-many-labels": partial(samples.copula, 41, 5, 4),
     "copula-binary-only": partial(samples.copula, 41, 0, 2),
     "copula-continuous-only": partial(samples.copula, 41, 3, 0),
@@ -89,8 +96,10 @@ def test_odd_shapes(case, precision):
         partial(samples.qkv, (64, 197, 768)),
         partial(samples.projection, (64, 197, 768), width=8),
         partial(samples.block, (64, 197, 768), width=8, heads=12, depth=2, first_token=True),
+        partial(samples.mbconv, (8, 24, 256, 325), 27, 12, (3, 2, True)),
+        partial(samples.mbconv, (8, 232, 16, 21), 1030, None, (5, 1, False), 58),
     ],
-    ids=["lap", "qkv", "projection", "block"],
+    ids=["lap", "qkv", "projection", "block", "first-mbconv", "late-mbconv"],
 )
 def test_the_papers_shapes(make, precision):
     dtype, autocast = PRECISIONS[precision]
@@ -134,10 +143,11 @@ def test_projection_of_any_shape(tokens, dim, rank, width, eyes):
         partial(samples.qkv, (2, 3, 4), 2, frozen=False),
         partial(samples.projection, (3, 2, 4), 2, 2, frozen=False),
         partial(samples.block, (2, 3, 4), 2, 2, ("q", "v", "proj", "fc1", "fc2"), depth=2, first_token=True),
+        partial(samples.mbconv, (2, 2, 4, 3), 3, 2, (5, 2, True), 2),
         partial(samples.ndtr, 7),
         partial(samples.copula, 9, 2, 3),
     ],
-    ids=["lap", "linear", "qkv", "projection", "block", "ndtr", "copula"],
+    ids=["lap", "linear", "qkv", "projection", "block", "mbconv", "ndtr", "copula"],
 )
 def test_gradcheck(make, backend):
     sample = make().to(DEVICE, torch.float64)

@@ -9,13 +9,14 @@ import pytest
 import torch
 
 from fundusfast.diagnostics import samples
+from fundusfast.reference.conv_layers import Grad, Map, Window
 from fundusfast.reference.layers import Adapter, Lora, Norm
 from fundusfast.reference.stream import Joint
 from fundusfast.reference.thin import Product
 from tests.helpers import DEVICE
 
 pytest.importorskip("triton")
-from fundusfast.kernels import gelu, lap, lora, stream, thin, tiles
+from fundusfast.kernels import batch_norm, depthwise, gelu, lap, lora, maps, pointwise, stream, thin, tiles
 
 pytestmark = pytest.mark.skipif(
     DEVICE.type == "cuda" and torch.cuda.get_device_properties(0).total_memory < 60 * 2**30, reason="needs 60 GiB"
@@ -91,7 +92,30 @@ def check_thin(grow):
     return partials[-1].clone()
 
 
-@pytest.mark.parametrize("check", [check_lap, check_lora, check_stream, check_gelu, check_thin])
+def check_mbconv(grow):
+    t = inputs(samples.mbconv((1, DIM, 16, 16), DIM))
+    x = grow(t["features"].permute(0, 2, 3, 1))
+    normed = Map(x, None, x.new_ones(5, DIM, dtype=torch.float32))
+    found = []
+    with mock.patch.object(maps, "PROGRAMS", 1):  # so that an image has the same programs in any batch
+        for run in (
+            lambda: pointwise.forward(normed, t["expand_weight"], None, True).raw,
+            lambda: pointwise.gated_gradient(
+                Grad(x, normed, normed.stats),
+                normed._replace(gate=x[:, 0, 0].float()),
+                t["expand_weight"],
+                x[:, 1, 1].float(),
+                normed.stats,
+            ),
+            lambda: depthwise.forward(normed, t["depthwise_weight"], Window(3, 1, False), None).raw,
+            lambda: depthwise.backward(Grad(x), normed, t["depthwise_weight"], Window(3, 1, False), x)[0].values,
+            lambda: batch_norm.finish(normed, None, x),
+        ):
+            found.append(run()[-1].clone())
+    return found
+
+
+@pytest.mark.parametrize("check", [check_lap, check_lora, check_stream, check_gelu, check_thin, check_mbconv])
 def test_last_image_of_a_huge_batch(check, monkeypatch):
     alone = check(torch.clone)
     last_image(monkeypatch)

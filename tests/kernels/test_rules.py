@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 import fundusfast as ff
 from fundusfast.diagnostics import samples
 from fundusfast.diagnostics.samples import incoming_gradients
-from fundusfast.ops import block_autograd
+from fundusfast.ops import records
 from tests.helpers import DEVICE
 
 OPS = {
@@ -21,6 +21,7 @@ OPS = {
     "projection": lambda n: samples.projection((n, 5, 12), 3, 2, dropout=0.2, frozen=False),
     "block": lambda n: samples.block((n, 5, 16), 3, 2, dropout=0.2, heads=1, depth=2, first_token=True),
     "block-low-memory": lambda n: samples.block((n, 5, 8), 3, 0, ("qkv", "proj", "fc2"), gains=True, low_memory=True),
+    "mbconv": lambda n: samples.mbconv((n, 5, 3, 4), 9),
     "ndtr": samples.ndtr,
     "copula": samples.copula,
 }
@@ -71,13 +72,13 @@ def test_non_contiguous_inputs_and_gradients(make, backend):
 
 
 def test_broadcast_gradient_from_one_output(make, backend):
-    sample, found = make(), []
-    for name in (backend, "reference"):
+    found = []
+    for name, sample in ((backend, make()), ("reference", make().to(DEVICE, torch.float64))):
         torch.manual_seed(1)
         with ff.use_backend(name):
             total = sample.forward()[0].sum()
         found.append(torch.autograd.grad(total, list(sample.trained.values()), materialize_grads=True))
-    torch.testing.assert_close(*found)
+    torch.testing.assert_close(found[0], [grad.float() for grad in found[1]])
 
 
 def test_the_last_output_may_be_changed_in_place(make, backend):
@@ -120,7 +121,7 @@ def test_no_host_synchronisation(make, backend):
 
 @pytest.mark.parametrize("autocast", [False, True])
 def test_opcheck(make, backend, autocast, monkeypatch):
-    monkeypatch.setattr(block_autograd, "_is_traced", lambda _: True)
+    monkeypatch.setattr(records, "is_traced", lambda _: True)
     sample = make().to(DEVICE, torch.bfloat16 if autocast else torch.float32, autocast)
     with CustomOpCalls() as recorded:
         sample.results(backend)
@@ -171,7 +172,8 @@ def test_backward_needs_only_what_the_hooks_saw(make, backend):
 
 
 def test_results_are_reproducible(make, backend):
-    exactly(make(40).results(backend), make(40).results(backend))
+    sample = make(5 if make().op == "mbconv" and DEVICE.type == "cpu" else 40)  # the interpreter is slow
+    exactly(sample.results(backend), sample.results(backend))
 
 
 @pytest.mark.parametrize("op", ["linear", "qkv", "projection"])

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 import fundusfast as ff
 from fundusfast.training.method import Stage
 from fundusfast.training.step import Step
-from tests.helpers import DEVICE, outputs_and_gradients, perturbed, small_cnn, small_vit
+from tests.helpers import DEVICE, outputs_and_gradients, perturbed, small_efficientnet, small_vit
 
 
 def curve(model, loss, backend, optimizer, steps=12):
@@ -39,9 +39,10 @@ def test_oucovit_has_the_same_loss_curve(backend):
     torch.testing.assert_close(fused, plain, rtol=1e-4, atol=0)
 
 
-def test_cdcl_has_the_same_loss_curve():
-    model = ff.CdCL(small_cnn(), 2, ratio=2)
-    images, labels = torch.randn(4, 3, 96, 128, device=DEVICE), torch.eye(2, device=DEVICE).repeat(2, 1)
+@pytest.mark.parametrize("backend", ["kernels", "auto"])
+def test_cdcl_has_the_same_loss_curve(backend):
+    model = ff.CdCL(small_efficientnet(["ds_r1_k3_s1_c8_se0.25", "ir_r1_k3_s2_e3_c16_se0.25"]), 2, ratio=2)
+    images, labels = torch.randn(2, 3, 8, 16, device=DEVICE), torch.eye(2, device=DEVICE)
     fused, plain = (
         curve(
             model,
@@ -49,7 +50,7 @@ def test_cdcl_has_the_same_loss_curve():
             name,
             lambda p: torch.optim.SGD(p, 0.05, 0.9),
         )
-        for name in ("kernels", "reference")
+        for name in (backend, "reference")
     )
     assert plain[-1] < 0.7 * plain[0]
     torch.testing.assert_close(fused, plain, rtol=1e-3, atol=0)
