@@ -204,7 +204,7 @@ def _tiling(raw: Tensor, channels: int) -> tuple[int, maps.Split, dict[str, Any]
     pixels = raw.shape[1] * raw.shape[2]
     split = maps.split(len(raw), cdiv(pixels, rows), cdiv(channels, block))
     shape = {"ALIGN_K": maps.alignment(raw), "ROWS": rows, "BLOCK": block, "STEP": step}
-    return pixels, split, OPTIONS | shape | {"num_warps": block // 8, "num_stages": 3}
+    return pixels, split, OPTIONS | shape | {"num_warps": 4 if (rows, block) == (64, 32) else 8, "num_stages": 3}
 
 
 def _run(x: Map, weight: Tensor, inner: bool, norm: BatchNorm | None, fold: Any, skip: Any) -> tuple[Tensor, Any]:

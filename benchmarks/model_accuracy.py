@@ -1,6 +1,6 @@
-"""Errors against float64 of a pretrained OUCoViT's outputs and gradients on real images, in bfloat16.
+"""Errors against float64 of a pretrained model's outputs and gradients on real images, in bfloat16.
 
-python -m benchmarks.vit_accuracy FOLDER_OF_IMAGES
+python -m benchmarks.model_accuracy oucovit|cdcl FOLDER_OF_IMAGES
 """
 
 import argparse
@@ -18,12 +18,27 @@ from fundusfast.diagnostics import machine
 from fundusfast.diagnostics.accuracy import relative_error
 
 
+def oucovit() -> torch.nn.Module:
+    model = ff.OUCoViT("vit_base_patch16_224.augreg_in21k")
+    for name, parameter in model.named_parameters():
+        if name.endswith((".b", "up_weight")):  # they start at zero, which would hide the other gradients
+            parameter.data.normal_(std=0.01)
+    return model
+
+
+def cdcl() -> torch.nn.Module:
+    return ff.CdCL("efficientnet_b0.ra_in1k", drop_rate=0, drop_path_rate=0)
+
+
+MODELS = {"oucovit": (oucovit, 2), "cdcl": (cdcl, 8)}  # with the images in a batch
+
+
 def results(model: torch.nn.Module, images: torch.Tensor, backend: str) -> dict[str, torch.Tensor]:
     """By kind of parameter, over all blocks: the ratio of two errors in a bias of two numbers would be luck."""
     trained = {name: p for name, p in model.named_parameters() if p.requires_grad and name != "head.bias"}
     with ff.use_backend(backend):
         with torch.autocast(images.device.type, torch.bfloat16, enabled=images.dtype != torch.float64):
-            out = torch.cat(model(*images.chunk(2)), 1)
+            out = model(images) if isinstance(model, ff.CdCL) else torch.cat(model(*images.chunk(2)), 1)
         incoming = torch.randn(out.shape, generator=torch.Generator().manual_seed(0)).to(out)
         grads = torch.autograd.grad(out, list(trained.values()), incoming)
     kinds = defaultdict(list, output=[out.detach().flatten()])
@@ -34,20 +49,17 @@ def results(model: torch.nn.Module, images: torch.Tensor, backend: str) -> dict[
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", choices=MODELS)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--backbone", default="vit_base_patch16_224.augreg_in21k")
-    parser.add_argument("--pairs", type=int, default=24)
+    parser.add_argument("--batches", type=int, default=24)
     options, device = parser.parse_args(), machine.choose_device()
     torch.manual_seed(0)
-    model = ff.OUCoViT(options.backbone).to(device)
-    for name, parameter in model.named_parameters():
-        if name.endswith((".b", "up_weight")):  # they start at zero, which would hide the other gradients
-            parameter.data.normal_(std=0.01)
-    canvas = Preprocessing(224, 224, (0.5,) * 3, (0.5,) * 3)
+    make, size = MODELS[options.model]
+    model, canvas = make().to(device), Preprocessing(224, 224, (0.5,) * 3, (0.5,) * 3)
     exact_model, paths = copy.deepcopy(model).double(), sorted(options.folder.iterdir())
     errors = defaultdict(list)
-    for pair in range(options.pairs):
-        pixels = np.stack([read_image(str(path), canvas) for path in paths[2 * pair : 2 * pair + 2]])
+    for start in range(0, size * options.batches, size):
+        pixels = np.stack([read_image(str(path), canvas) for path in paths[start : start + size]])
         images = torch.from_numpy(pixels).to(device).permute(0, 3, 1, 2) / 127.5 - 1
         exact = results(exact_model, images.double(), "reference")
         # "Stock again" sees images that differ by a thousandth of a grey level: it shows how much of a ratio is luck.
@@ -62,7 +74,7 @@ def main() -> None:
     for i, kind in enumerate(exact):
         print(f"{kind:24}", *(f"{np.median(table, axis=0)[i]:12.3g}" for table in errors.values()))
     worst = [np.divide(table, errors["stock"]).max() for table in errors.values()]
-    print(f"{'largest ratio in a pair':24}", *(f"{ratio:12.3g}" for ratio in worst))
+    print(f"{'largest ratio in a batch':24}", *(f"{ratio:12.3g}" for ratio in worst))
 
 
 if __name__ == "__main__":
