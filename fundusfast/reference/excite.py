@@ -32,13 +32,13 @@ def backward(
     grad: Grad, weight: Tensor, x: Map, excite: Excite, gating: Gating
 ) -> tuple[Grad, Tensor, tuple[Tensor, ...]]:
     """Gradients of x, of the convolution's weight, and of `excite`."""
-    reverse, pixels = pointwise.transposed(weight, x.raw), x.raw.shape[1] * x.raw.shape[2]
+    weight, pixels = weight.to(x.raw.dtype), x.raw.shape[1] * x.raw.shape[2]
     down, up = (t.flatten(1).to(gating.gate.dtype) for t in (excite.down_weight, excite.up_weight))
 
     def gradients(part: slice) -> tuple[Tensor, ...]:
         d_out, normed, gate = maps.finished(grad, part), maps.normalised(x, part), per_image(gating.gate[part], x.raw)
-        gated, d_x = F.silu(normed).mul_(gate), pointwise.convolve(d_out, reverse)
-        d_weight = pointwise.weight_gradient(d_out, gated)
+        gated = F.silu(normed).mul_(gate)
+        d_x, d_weight = pointwise.gradients(d_out, gated, weight, needs_x=True)
         d_logit = maps.pixel_sums(gated.mul_(d_x)) * (1 - gating.gate[part])  # `gated` has the slope's other factor
         d_hidden = aten.silu_backward(d_logit @ up, gating.hidden[part])
         torch.addcmul(per_image(d_hidden @ down / pixels, d_x), d_x, gate, out=d_x)

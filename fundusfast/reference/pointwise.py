@@ -1,5 +1,7 @@
 """1×1 convolutions: leaves on maps (B, H, W, C)."""
 
+from typing import Any
+
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -24,13 +26,10 @@ def folded(x: Tensor, conv: Conv) -> Tensor:
 
 def backward(grad: Grad, x: Tensor, weight: Tensor, skip: Tensor | None, needs_x: bool) -> tuple[Tensor | None, Tensor]:
     """Gradients of x, with `skip` added, and of the weight."""
-    reverse = transposed(weight, x)
-
-    def gradients(part: slice) -> tuple[Tensor | None, Tensor]:
-        values = maps.finished(grad, part)
-        return convolve(values, reverse) if needs_x else None, weight_gradient(values, x[part])
-
-    d_x, d_weight = maps.by_parts(gradients, grad.values)
+    weight = weight.to(x.dtype)
+    d_x, d_weight = maps.by_parts(
+        lambda part: gradients(maps.finished(grad, part), x[part], weight, needs_x), grad.values
+    )
     return d_x if d_x is None or skip is None else d_x.add_(skip), maps.total(d_weight)
 
 
@@ -38,12 +37,8 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return nhwc(F.conv2d(nchw(x), weight, bias))
 
 
-def transposed(weight: Tensor, like: Tensor) -> Tensor:
-    """The weight whose convolution gives the input's gradient."""
-    return weight.flatten(1).to(like.dtype).T.contiguous()[:, :, None, None]
-
-
-def weight_gradient(grad: Tensor, x: Tensor) -> Tensor:
-    """With a leading axis, for the parts."""
-    like, plain = x.new_empty(grad.shape[3], x.shape[3], 1, 1), (None, [1, 1], [0, 0], [1, 1], False, [0, 0], 1)
-    return aten.convolution_backward(nchw(grad), nchw(x), like, *plain, [False, True, False])[1][None]
+def gradients(grad: Tensor, x: Tensor, weight: Tensor, needs_x: bool) -> tuple[Any, Tensor]:
+    """Of `convolve`. The weight's has a leading axis, for the parts."""
+    plain = None, [1, 1], [0, 0], [1, 1], False, [0, 0], 1
+    d_x, d_weight, _ = aten.convolution_backward(nchw(grad), nchw(x), weight, *plain, [needs_x, True, False])
+    return nhwc(d_x) if needs_x else None, d_weight[None]
