@@ -172,6 +172,7 @@ def test_tracers_and_timms_other_entry_points_keep_their_results():
     for call in (
         lambda m: m.forward_intermediates(IMAGES),
         lambda m: create_feature_extractor(m, ["blocks.1.0.conv_dw"])(IMAGES),
+        lambda m: torch.func.grad(lambda images: m(images).sum())(IMAGES),
         lambda m: torch.jit.trace(m, IMAGES)(IMAGES),
     ):
         torch.testing.assert_close(call(model), call(stock))

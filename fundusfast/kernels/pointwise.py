@@ -1,6 +1,6 @@
 """1×1 convolutions that apply the steps around them on the way. `reference/pointwise.py` specifies the leaves.
 
-They map K channels to N. The products are too thin to be anything but memory traffic, which cuBLAS would double.
+They map K channels to N. On large maps the products are thin, and their cost is the memory traffic that this saves.
 """
 
 from typing import Any
@@ -14,8 +14,6 @@ from fundusfast.kernels import batch_norm, maps, tiles
 from fundusfast.kernels.maps import load_channels, load_grad, load_map, load_stats, load_tile, normalise, store_tile
 from fundusfast.kernels.tiles import OPTIONS, cdiv, dot, loop
 from fundusfast.reference.conv_layers import BatchNorm, Conv, Grad, Map
-
-SUMS = 5  # that `_input_gradient` takes for a gated input
 
 
 @triton.jit
@@ -212,21 +210,9 @@ def _run(x: Map, weight: Tensor, inner: bool, norm: BatchNorm | None, fold: Any,
     pixels, (programs, pieces, span), constants = _tiling(x.raw, outputs)
     out = maps.new_map(x.raw, x.raw.shape[1], x.raw.shape[2], outputs, inner)
     partials = batch_norm.moments_for(out, norm, pieces, outputs)
-    arguments = (
-        out,
-        maps.map_operand(x),
-        weight.contiguous(),
-        partials,
-        fold,
-        skip,
-        pixels,
-        pieces,
-        span,
-        inputs,
-        outputs,
-    )
+    operands = out, maps.map_operand(x), weight.contiguous(), partials, fold, skip
     constants |= {"SILU": inner and fold is not None, "ALIGN_N": maps.alignment(out)}
-    tiles.launch(_forward, programs, *arguments, **constants)
+    tiles.launch(_forward, programs, *operands, pixels, pieces, span, inputs, outputs, **constants)
     return out, partials
 
 
@@ -236,13 +222,13 @@ def backward(grad: Grad, x: Tensor, weight: Tensor, skip: Tensor | None, needs_x
 
 
 def gated_sums(grad: Grad, x: Map, weight: Tensor) -> tuple[Tensor, Tensor]:
-    """The first pass for a gated x: partial sums (B, pieces, SUMS, K), and the weight's gradient.
+    """The first pass for a gated x: partial sums (B, pieces, 5, K), and the weight's gradient.
 
     With g the gradient of the gated map, s = silu(z) and u the normalised raw x, they are of g s, g s′ u, g s′,
     s′ u and s′.
     """
     inputs = weight.shape[1]
-    partials = maps.floats(x.raw, len(x.raw), _tiling(x.raw, inputs)[1].pieces, SUMS, inputs)
+    partials = maps.floats(x.raw, len(x.raw), _tiling(x.raw, inputs)[1].pieces, 5, inputs)
     return partials, _run_backward(partials, grad, x, weight, None, True)
 
 
@@ -263,7 +249,6 @@ def _run_backward(out: Tensor | None, grad: Grad, x: Map, weight: Tensor, extra:
     crew = cdiv(inputs, block) * (needs_weight * cdiv(outputs, block) + (out is not None) * group)
     operands = weight.contiguous(), d_weight, out, maps.grad_operand(grad), maps.map_operand(x), extra
     sizes = runs, group, pixels, pieces, span, inputs, outputs
-    tiles.launch(
-        _backward, cdiv(runs, group) * crew, *operands, *sizes, ALIGN_N=maps.alignment(grad.values), **constants
-    )
+    constants["ALIGN_N"] = maps.alignment(grad.values)
+    tiles.launch(_backward, cdiv(runs, group) * crew, *operands, *sizes, **constants)
     return None if d_weight is None else d_weight.sum(0) if len(d_weight) > 1 else d_weight[0]

@@ -9,15 +9,16 @@ from fundusfast.errors import InputError, require
 from fundusfast.models.backbone import create_backbone
 from fundusfast.nn import AdaptiveFeatureFusion, ClassifierHead, LocalAveragePool, ScaleBiasCorrection
 from fundusfast.nn.efficientnet import fuse_blocks, use_channels_last
-from fundusfast.nn.recompute import Memory, check_memory, recomputed, set_memory
+from fundusfast.nn.recompute import Memory, check_memory, set_memory
 
 
 class CdCL(nn.Module):
     """A CNN whose global average and scale-corrected local features are classified and fused.
 
     `model(images)` gives logits (B, num_classes). `backbone` is a timm name, or a module with `num_features`
-    and a `forward_features()` that returns (B, C, H, W). `ratio` is the paper's r: 3 for wide-field images,
-    4 for ultra-wide-field ones. `scale_bias_correction=False` and `global_branch=False` are its ablations.
+    and a `forward_features()` that returns (B, C, H, W); its inverted-residual blocks are fused in place.
+    `ratio` is the paper's r: 3 for wide-field images, 4 for ultra-wide-field ones.
+    `scale_bias_correction=False` and `global_branch=False` are its ablations.
     With `average_flips`, eval mode averages the logits of an image and its three mirror images.
     """
 
@@ -50,7 +51,6 @@ class CdCL(nn.Module):
         if memory == "low":
             set_memory(backbone, memory)
 
-        self.low_memory_head = memory == "low"
         self.dim = dim = cast(int, backbone.num_features)
         self.global_branch = global_branch
         self.average_flips = average_flips
@@ -58,6 +58,8 @@ class CdCL(nn.Module):
         self.correction = (
             ScaleBiasCorrection(dim, num_heads=num_heads, drop=drop_rate) if scale_bias_correction else None
         )
+        if self.correction is not None:
+            self.correction.low_memory = memory == "low"
         head = AdaptiveFeatureFusion if scale_bias_correction and global_branch else ClassifierHead
         self.head = head(dim, num_classes, drop=drop_rate)
 
@@ -75,9 +77,7 @@ class CdCL(nn.Module):
         if self.correction is None:
             return self.head(features.mean((2, 3)))
         tokens, mean = self.pool(features)
-        local = (
-            recomputed(self.correction, self.correction, tokens) if self.low_memory_head else self.correction(tokens)
-        )
+        local = self.correction(tokens)
         return self.head(mean, local) if self.global_branch else self.head(local)
 
 

@@ -52,7 +52,8 @@ def _takes_op(block: Any, x: Tensor) -> bool:
 
 
 def _is_recorded(x: Tensor) -> bool:
-    return isinstance(x, torch.fx.Proxy) or is_exporting()
+    """Tracers, exporters and `torch.func` get a block layer by layer."""
+    return isinstance(x, torch.fx.Proxy) or is_exporting() or torch._C._are_functorch_transforms_active()
 
 
 def _block_forward(block: Any, x: Tensor) -> Tensor:

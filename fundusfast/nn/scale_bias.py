@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from fundusfast.errors import require
 from fundusfast.nn import linear
 from fundusfast.nn.overrides import is_watched
+from fundusfast.nn.recompute import recomputed
 from fundusfast.ops.backend import current_backend
 
 
@@ -46,8 +47,12 @@ class ScaleBiasCorrection(nn.Module):
         super().__init__()
         require(dim % num_heads == 0, f"num_heads ({num_heads}) must divide the number of channels ({dim})")
         self.blocks = nn.Sequential(*(_Block(dim, num_heads, mlp_ratio, drop) for _ in range(depth)))
+        self.low_memory = False
 
     def forward(self, tokens: Tensor) -> Tensor:
+        return recomputed(self, self._mean, tokens) if self.low_memory else self._mean(tokens)
+
+    def _mean(self, tokens: Tensor) -> Tensor:
         if current_backend() == "reference" or not self._ends_plainly():
             return self.blocks(tokens).mean(1)
         # The mean commutes with the last layer, which then has so few rows that a cast of its weight would not pay.

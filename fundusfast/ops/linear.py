@@ -16,7 +16,8 @@ from fundusfast.ops.backend import takes_kernel
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     casts = weight.dtype == torch.float32 != autocast_dtype(weight) and weight.requires_grad and torch.is_grad_enabled()
-    if torch.compiler.is_compiling() or not casts or not takes_kernel("linear", "Triton", x):
+    transformed = torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
+    if transformed or not casts or not takes_kernel("linear", "Triton", x):
         return F.linear(x, weight, bias)
     return _Linear.apply(x.to(autocast_dtype(weight)), weight, bias)
 
