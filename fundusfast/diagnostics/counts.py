@@ -110,7 +110,7 @@ def _run(variant: timing.Variant, kernels: bool) -> tuple[_Counter, int]:
     counter = _Counter()
     counter.hold(variant.held)
     with ExitStack() as stack:
-        stack.enter_context(mock.patch.object(records, "is_traced", return_value=False))
+        stack.enter_context(mock.patch.object(records, "is_traced", lambda _: False))  # the eager path
         if kernels:
             stack.enter_context(mock.patch("fundusfast.kernels.tiles.launch", counter.launch))
             stack.enter_context(mock.patch.object(support, "why_not", return_value=None))
