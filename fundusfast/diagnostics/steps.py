@@ -151,15 +151,21 @@ def variant(work: Workload, name: str, model: nn.Module, images: Tensor, dtype: 
     forward = torch.autocast(images.device.type, dtype, enabled=dtype != torch.float32)(forward.__call__)
     step: Callable[..., Tensor] = forward
     graphed = "CUDA graph" in name
+    held = [images, *model.parameters(), *model.buffers()]
     if work.optimizer is not None:
         optimizer = work.optimizer([p for p in model.parameters() if p.requires_grad])
         optimizer.param_groups[0]["capturable"] = graphed
+        optimizer.register_step_post_hook(partial(_hold_state, held, len(held)))
         step = partial(
             _train, forward, optimizer, torch.amp.GradScaler(images.device.type, enabled=dtype == torch.float16)
         )
     backend: Any = "auto" if name.startswith(OURS) else "reference"
-    held = [images, *model.parameters(), *model.buffers()]
     return Variant(partial(GraphedStep(step) if graphed else step, images), backend, held)
+
+
+def _hold_state(held: list[Tensor], before: int, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    if len(held) == before:  # the first step makes it
+        held.extend(t for state in optimizer.state.values() for t in state.values() if isinstance(t, Tensor))
 
 
 def _train(forward: Any, optimizer: torch.optim.Optimizer, scaler: torch.amp.GradScaler, images: Tensor) -> Tensor:

@@ -23,7 +23,9 @@ Measurements = dict[str, dict[str, Any]]
 class Variant:
     step: Callable[[], object]
     backend: Backend
-    held: Iterable[Tensor] = ()  # inputs and parameters: they exist anyway, so saving them costs nothing
+    held: Iterable[
+        Tensor
+    ] = ()  # inputs, parameters and optimiser state: they exist anyway, so saving them costs nothing
 
 
 def compare(variants: Mapping[str, Variant], device: torch.device, seconds: float) -> Measurements:
