@@ -1,6 +1,7 @@
 """Each pass that is bound by memory traffic, beside a plain copy of the bytes that it must move."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -42,8 +43,6 @@ def _passes(size: str, device: torch.device, dtype: torch.dtype) -> dict[str, tu
 
 def run(size: str, device: torch.device, dtype: torch.dtype, seconds: float) -> Iterator[tuple[str, Measurements]]:
     for name, (step, elements) in _passes(size, device, dtype).items():
-        source = torch.ones(elements // 2, device=device, dtype=dtype)
-        yield (
-            name,
-            compare({"fundusfast": Variant(step, "auto"), "copy": Variant(source.clone, "auto")}, device, seconds),
-        )
+        source, target = torch.ones(2, elements // 2, device=device, dtype=dtype)
+        variants = {"fundusfast": Variant(step, "auto"), "copy": Variant(partial(target.copy_, source), "auto")}
+        yield name, compare(variants, device, seconds)
