@@ -110,7 +110,8 @@ def _run(variant: timing.Variant, kernels: bool) -> tuple[_Counter, int]:
     counter = _Counter()
     counter.hold(variant.held)
     with ExitStack() as stack:
-        stack.enter_context(mock.patch.object(records, "is_traced", lambda _: False))  # the eager path
+        # The eager path. A mock would remember its arguments, and so keep each block's input alive.
+        stack.enter_context(mock.patch.object(records, "is_traced", lambda _: False))  # noqa: PT008
         if kernels:
             stack.enter_context(mock.patch("fundusfast.kernels.tiles.launch", counter.launch))
             stack.enter_context(mock.patch.object(support, "why_not", return_value=None))
