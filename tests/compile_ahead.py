@@ -29,6 +29,8 @@ CASES = [
     (torch.float16, True, 333, 17, 33, 0.1),
     (torch.float32, False, 768, 64, 64, 0.1),
 ]
+# The inverted-residual block is slow to compile, so without `all` each card takes one of the cases.
+CNN_DTYPES = {80: torch.float16, 86: torch.float32, 89: torch.bfloat16, 90: torch.bfloat16}
 ALL_CASES = [
     (*precision, channels, *thin, dropout)
     for precision, channels, thin, dropout in itertools.product(
@@ -40,7 +42,7 @@ ALL_CASES = [
 ]
 
 
-def launches(dtype, autocast, channels, rank, width, dropout):
+def launches(dtype, autocast, channels, rank, width, dropout, cnn):
     shape, calls = (2, 19, channels), []
     window = (5 if rank == 17 else 3, 1 if dropout else 2, True)
     chosen = [
@@ -48,9 +50,10 @@ def launches(dtype, autocast, channels, rank, width, dropout):
         samples.qkv(shape, rank, "qv", dropout),
         samples.projection(shape, rank, width, dropout=dropout),
         samples.block(shape, rank, width, dropout=dropout, heads=3, gains=bool(dropout), depth=2, first_token=True),
-        samples.mbconv((2, channels, 5, 6), 6 * channels, None if dropout else 12, window, rank),
-        samples.mbconv((2, channels, 5, 6), None, None, (3, 1, False), rank, "infer"),
     ]
+    if cnn:
+        chosen.append(samples.mbconv((2, channels, 5, 6), 6 * channels, None if dropout else 12, window, rank))
+        chosen.append(samples.mbconv((2, channels, 5, 6), None, None, (3, 1, False), rank, "infer"))
 
     def record(kernel, programs, *arguments, **constants):
         calls.append((kernel, arguments, constants))
@@ -84,8 +87,9 @@ def resources(compiled):
 if __name__ == "__main__":
     card = GPUTarget("cuda", int(sys.argv[1]), 32)
     seen = set()
-    for case in ALL_CASES if sys.argv[2:] == ["all"] else CASES:
-        for kernel, arguments, constants in launches(*case):
+    everything = sys.argv[2:] == ["all"]
+    for case in ALL_CASES if everything else CASES:
+        for kernel, arguments, constants in launches(*case, cnn=everything or case[0] == CNN_DTYPES[card.arch]):
             compiled = compile_for(card, kernel, arguments, constants)
             if compiled.hash not in seen:
                 seen.add(compiled.hash)
