@@ -112,6 +112,7 @@ def test_default_architecture_has_the_papers_sizes():
     with torch.device("meta"):
         model = ff.CdCL(pretrained=False)
         assert model.backbone.forward_features(torch.empty(2, 3, 512, 650)).shape == (2, 1536, 16, 21)
+        assert model(torch.empty(2, 3, 512, 650)).shape == (2, 3)
     assert round(sum(p.numel() for p in model.correction.parameters()) / 1e6) == 57
 
 
