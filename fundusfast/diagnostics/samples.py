@@ -252,7 +252,7 @@ def mbconv(
 
 
 def cnn_samples() -> list[Sample]:
-    """Between them, they reach each branch of the kernels that CdCL trains on."""
+    """Between them, they run each kernel of the inverted-residual block and of the head."""
     blocks = {
         "mbconv": mbconv((4, 12, 33, 41), 49),
         "mbconv_strided": mbconv((4, 40, 32, 41), 83, 93, (5, 2, True), 34),

@@ -23,9 +23,7 @@ Measurements = dict[str, dict[str, Any]]
 class Variant:
     step: Callable[[], object]
     backend: Backend
-    held: Iterable[
-        Tensor
-    ] = ()  # inputs, parameters and optimiser state: they exist anyway, so saving them costs nothing
+    held: Iterable[Tensor] = ()  # inputs, parameters and optimiser state: they exist anyway, so are free to save
 
 
 def compare(variants: Mapping[str, Variant], device: torch.device, seconds: float) -> Measurements:

@@ -69,7 +69,7 @@ def _finish(
 ) -> None:
     """Reads raw and skip; writes out. A program owns a run."""
     image, piece, c = place(tl.program_id(0), pieces, C, BLOCK)
-    norm, gain = load_stats(stats, c, C), 1.0 if keep is None else tl.load(keep + image).to(tl.float32) * scale
+    norm, gain = load_stats(stats, c, C), maps.load_gain(keep, scale, image)
     for start in loop(piece * span * ROWS, tl.minimum((piece + 1) * span * ROWS, pixels), ROWS):
         pixel = start + tl.arange(0, ROWS)
         rows, live = image * pixels + pixel, pixel < pixels
@@ -105,7 +105,7 @@ def _gradient_sums(
         values = load_tile(grad, rows, live, c, C, ALIGN)
         d_weight += values * (load_tile(raw, rows, live, c, C, ALIGN) - mean)
         d_bias += values
-    gain = 1.0 if keep is None else tl.load(keep + image).to(tl.float32) * scale
+    gain = maps.load_gain(keep, scale, image)
     at = partials + (image * pieces + piece) * 2 * C
     store_sums(at, d_weight * (rstd * gain), c, C)
     store_sums(at + C, d_bias * gain, c, C)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fundusfast.kernels import batch_norm, maps, pointwise, tiles
 from fundusfast.kernels.maps import load_stats, load_tile, normalise, silu
-from fundusfast.kernels.tiles import OPTIONS, cdiv, loop
+from fundusfast.kernels.tiles import OPTIONS, cdiv, load_matrix, loop
 from fundusfast.reference.conv_layers import Conv, Excite, Gating, Grad, Map
 
 
@@ -44,11 +44,6 @@ def _add_up(parts: tl.tensor, pieces: int, pitch: int, c: tl.tensor, C: int) -> 
     return tl.sum(total, 0)
 
 
-@triton.jit
-def _load_down(down: tl.tensor, r: tl.tensor, c: tl.tensor, R: int, C: int) -> tl.tensor:
-    return tl.load(down + r[:, None] * C + c[None, :], (r < R)[:, None] & (c < C)[None, :], 0.0).to(tl.float32)
-
-
 @maps.kernel
 def _gate(
     parts: tl.tensor,
@@ -67,12 +62,12 @@ def _gate(
         c = start + tl.arange(0, BLOCK)
         pooled = _add_up(parts + image * pieces * C, pieces, C, c, C)
         tl.store(gating[0] + image * C + c, pooled, c < C)
-        products += _load_down(excite[0], r, c, R, C) * pooled[None, :]
+        products += load_matrix(excite[0], r, c, R, C, False).to(tl.float32) * pooled[None, :]
     hidden = tl.sum(products, 1) + tl.load(excite[1] + r, r < R, 0.0).to(tl.float32)
     tl.store(gating[1] + image * R + r, hidden, r < R)
     for start in loop(0, C, BLOCK):
         c = start + tl.arange(0, BLOCK)
-        logit = tl.sum(_load_down(excite[2], c, r, C, R) * silu(hidden)[None, :], 1)
+        logit = tl.sum(load_matrix(excite[2], c, r, C, R, False).to(tl.float32) * silu(hidden)[None, :], 1)
         logit += tl.load(excite[3] + c, c < C, 0.0).to(tl.float32)
         tl.store(gating[2] + image * C + c, 1 / (1 + tl.exp(-logit)), c < C)
 
@@ -102,13 +97,13 @@ def _gate_backward(
         gate = tl.load(gating[2] + image * C + c, c < C, 0.0)
         d_logit = _add_up(sums, pieces, 5 * C, c, C) * gate * (1 - gate)
         tl.store(own + images * C + c, d_logit, c < C)
-        products += _load_down(excite[2], c, r, C, R) * d_logit[:, None]
+        products += load_matrix(excite[2], c, r, C, R, False).to(tl.float32) * d_logit[:, None]
     inner = tl.sum(products, 0) * maps.silu_and_slope(tl.load(gating[1] + image * R + r, r < R, 0.0))[1]
     tl.store(d_hidden + image * R + r, inner, r < R)
     for start in loop(0, C, BLOCK):
         c = start + tl.arange(0, BLOCK)
         gate = tl.load(gating[2] + image * C + c, c < C, 0.0)
-        d_pooled = tl.sum(_load_down(excite[0], r, c, R, C) * inner[:, None], 0) / pixels
+        d_pooled = tl.sum(load_matrix(excite[0], r, c, R, C, False).to(tl.float32) * inner[:, None], 0) / pixels
         tl.store(own + c, d_pooled, c < C)
         for i in tl.static_range(2):
             direct = gate * _add_up(sums + (1 + i) * C, pieces, 5 * C, c, C)

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fundusfast.kernels.tiles import cdiv, narrow
+from fundusfast.kernels.tiles import cdiv, load_row, narrow
 from fundusfast.reference.conv_layers import BatchNorm, DropPath, Grad, Map, padded_channels
 
 PROGRAMS = 1024  # to aim for: enough to fill the largest cards, and few enough to keep partial sums small
@@ -98,8 +98,9 @@ def store_tile(
 
 
 @triton.jit
-def load_channels(vector: tl.tensor, c: tl.tensor, C: int) -> tl.tensor:
-    return tl.load(vector + c[None, :], c[None, :] < C, 0.0).to(tl.float32)
+def load_gain(keep: tl.tensor, scale: float, image: tl.tensor) -> tl.tensor:
+    """An image's factor, from a `drop_operand`."""
+    return 1.0 if keep is None else tl.load(keep + image).to(tl.float32) * scale
 
 
 @triton.jit
@@ -114,8 +115,8 @@ def load_stats(stats: tl.tensor, c: tl.tensor, C: int) -> tl.tuple:
 @triton.jit
 def load_running(norm: tl.tuple, c: tl.tensor, C: int) -> tl.tuple:
     """As `load_stats`, from a norm's running statistics."""
-    rstd = tl.where(c[None, :] < C, 1 / tl.sqrt_rn(load_channels(norm[1], c, C) + norm[4]), 0.0)
-    return load_channels(norm[0], c, C), rstd, rstd * load_channels(norm[2], c, C), load_channels(norm[3], c, C)
+    rstd = tl.where(c[None, :] < C, 1 / tl.sqrt_rn(load_row(norm[1], c, C) + norm[4]), 0.0)
+    return load_row(norm[0], c, C), rstd, rstd * load_row(norm[2], c, C), load_row(norm[3], c, C)
 
 
 @triton.jit
@@ -143,7 +144,7 @@ def load_map(
     if x[1] is not None:
         values = silu(normalise(values, load_stats(x[1], c, C)))
     if x[2] is not None:
-        values *= load_channels(x[2] + image * C, c, C)
+        values *= load_row(x[2] + image * C, c, C)
     return values
 
 
@@ -152,7 +153,7 @@ def through_norm(
     grad: tl.tensor, raw: tl.tensor, stats: tl.tuple, sums: tl.tensor, share: float, c: tl.tensor, C: int
 ) -> tl.tensor:
     """The gradient of a norm's input. `share` is one over the number of values in a channel."""
-    slope, offset = load_channels(sums, c, C) * (stats[1] * share), load_channels(sums + C, c, C) * share
+    slope, offset = load_row(sums, c, C) * (stats[1] * share), load_row(sums + C, c, C) * share
     return (grad - offset - (raw - stats[0]) * slope) * stats[2]
 
 
@@ -162,8 +163,7 @@ def load_grad(
 ) -> tl.tensor:
     """A finished tile of a `grad_operand`. Dead rows are zero."""
     values, raw = load_tile(grad[0], rows, live, c, C, ALIGN), load_tile(grad[1], rows, live, c, C, ALIGN)
-    if grad[5] is not None:
-        values *= tl.load(grad[5] + image).to(tl.float32) * grad[6]
+    values *= load_gain(grad[5], grad[6], image)
     return tl.where(live[:, None], through_norm(values, raw, load_stats(grad[2], c, C), grad[3], grad[4], c, C), 0.0)
 
 

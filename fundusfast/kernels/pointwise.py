@@ -11,14 +11,9 @@ import triton.language as tl
 from torch import Tensor
 
 from fundusfast.kernels import batch_norm, maps, tiles
-from fundusfast.kernels.maps import load_channels, load_grad, load_map, load_stats, load_tile, normalise, store_tile
-from fundusfast.kernels.tiles import OPTIONS, cdiv, dot, loop
+from fundusfast.kernels.maps import load_grad, load_map, load_stats, load_tile, normalise, store_tile
+from fundusfast.kernels.tiles import OPTIONS, cdiv, dot, load_matrix, load_row, loop
 from fundusfast.reference.conv_layers import BatchNorm, Conv, Grad, Map
-
-
-@triton.jit
-def _load_weight(weight: tl.tensor, n: tl.tensor, k: tl.tensor, N: int, K: int) -> tl.tensor:
-    return tl.load(weight + n * K + k, (n < N) & (k < K), 0.0)
 
 
 @maps.kernel
@@ -51,7 +46,7 @@ def _forward(
         for first in loop(0, K, STEP):
             k = first + tl.arange(0, STEP)
             values = load_map(x, image, rows, live, k, K, ALIGN_K)
-            total = dot(values, _load_weight(weight, n[None, :], k[:, None], N, K), total, out.dtype.element_ty)
+            total = dot(values, load_matrix(weight, k, n, K, N, True), total, out.dtype.element_ty)
         if folded is not None:
             total = normalise(total, maps.load_running(folded, n, N))
         if SILU:
@@ -95,7 +90,7 @@ def _input_gradient(
         for first in loop(0, N, STEP):
             n = first + tl.arange(0, STEP)
             values = load_grad(grad, image, rows, live, n, N, ALIGN_N)
-            total = dot(values, _load_weight(weight, n[:, None], k[None, :], N, K), total, x[0].dtype.element_ty)
+            total = dot(values, load_matrix(weight, n, k, N, K, False), total, x[0].dtype.element_ty)
         if x[1] is None:
             if extra is not None:
                 total += load_tile(extra, rows, live, k, K, ALIGN_K)
@@ -108,7 +103,7 @@ def _input_gradient(
                 terms = total * value, total * slope * unit, total * slope, slope * unit, slope
                 sums = [sums[i] + tl.sum(terms[i], 0) for i in (0, 1, 2, 3, 4)]
             else:
-                total = total * load_channels(x[2] + image * K, k, K) + load_channels(extra[0] + image * K, k, K)
+                total = total * load_row(x[2] + image * K, k, K) + load_row(extra[0] + image * K, k, K)
                 total = maps.through_norm(total * slope, raw, stats, extra[1], extra[2], k, K)
                 store_tile(out, total, rows, live, k, K, ALIGN_K)
     if x[1] is not None and extra is None:

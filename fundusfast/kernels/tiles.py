@@ -65,8 +65,8 @@ def load_matrix(
     base: tl.tensor,
     rows: tl.tensor,
     columns: tl.tensor,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    ROWS: int,
+    COLUMNS: int,
     TRANSPOSED: tl.constexpr,
 ) -> tl.tensor:
     """A zero-padded tile of a small ROWS × COLUMNS matrix, which is stored densely, or its transpose is."""
@@ -75,7 +75,7 @@ def load_matrix(
 
 
 @triton.jit
-def load_row(base: tl.tensor, columns: tl.tensor, COLUMNS: tl.constexpr) -> tl.tensor:
+def load_row(base: tl.tensor, columns: tl.tensor, COLUMNS: int) -> tl.tensor:
     """A zero-padded piece of a vector in float32, as one row that broadcasts over a tile."""
     return tl.load(base + columns, columns < COLUMNS, 0.0).to(tl.float32)[None, :]
 

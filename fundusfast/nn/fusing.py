@@ -12,7 +12,7 @@ from torch import nn
 from fundusfast.errors import require
 from fundusfast.nn import efficientnet, peft_lora
 from fundusfast.nn.overrides import override_forward, override_of
-from fundusfast.nn.recompute import Memory, check_memory, set_memory
+from fundusfast.nn.recompute import Memory, blocks_of, check_memory, set_memory
 from fundusfast.nn.vit import fuse_blocks
 
 logger = logging.getLogger("fundusfast")
@@ -56,6 +56,6 @@ def _foreign_blocks(model: nn.Module) -> dict[str, str | None]:
             rotary = getattr(vit, "rope", None) is not None
             reasons[block] = "it has rotary attention" if rotary else f"it is {type(block).__name__}, not timm's Block"
     for cnn in model.modules():
-        for block in (block for stage in cnn.blocks for block in stage) if isinstance(cnn, EfficientNet) else ():
+        for block in blocks_of(cnn) if isinstance(cnn, EfficientNet) else ():
             reasons[block] = f"it is {type(block).__name__}, not an inverted-residual block"
     return {name: reasons[module] for name, module in model.named_modules() if module in reasons}

@@ -27,7 +27,7 @@ def check_memory(memory: str) -> None:
 def set_memory(model: nn.Module, memory: Memory) -> None:
     """Turns the recomputation of each block on or off. Fused blocks see to it themselves, by `low_memory`."""
     fused: list[Any] = [module for module in model.modules() if "low_memory" in vars(module)]
-    others = [block for module in model.modules() for block in _blocks(module) if "low_memory" not in vars(block)]
+    others = [block for module in model.modules() for block in blocks_of(module) if "low_memory" not in vars(block)]
     if memory == "low" and not fused and not others:
         raise InputError(f'memory="low" needs a timm ViT, EfficientNet or ResNet, not {type(model).__name__}')
     for block in fused:
@@ -39,7 +39,7 @@ def set_memory(model: nn.Module, memory: Memory) -> None:
             del block.forward
 
 
-def _blocks(module: Any) -> list[nn.Module]:
+def blocks_of(module: Any) -> list[nn.Module]:
     if isinstance(module, VisionTransformer):
         return list(module.blocks)
     if isinstance(module, EfficientNet):

@@ -91,15 +91,13 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
 
 def _differentiate(ctx: Any, grads: Sequence[Any], backward: Callable[..., list[Tensor]]) -> tuple[Any, Any, list[Any]]:
     """Gradients of x, of the branch, and of each of the block's tensors."""
-    d_tensors: list[Any] = [None] * ctx.layout.count("t")
     if grads[0] is None:
-        return None, None, d_tensors
+        return None, None, [None] * ctx.layout.count("t")
     saved = list(ctx.saved_tensors)
     kept, tensors = saved[: ctx.kept], saved[ctx.kept :]
     d_x, d_branch, flat = backward(*grads[:2], kept, ctx.layout, tensors, ctx.numbers, *ctx.options, *ctx.needs)
-    places = records.places(ctx.layout)
-    for place, grad in zip(places, split_like(flat, [tensors[i] for i in places]), strict=True):
-        d_tensors[place] = grad
+    trained = split_like(flat, [tensors[i] for i in records.places(ctx.layout)])
+    d_tensors = records.scatter(ctx.layout, tensors, trained)
     return d_x if ctx.needs[0] else None, d_branch if all(ctx.needs) else None, d_tensors
 
 

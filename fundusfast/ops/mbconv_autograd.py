@@ -69,11 +69,6 @@ def _recall(ctx: Any) -> tuple[Tensor, list[Tensor], list[Tensor]]:
     return x, rest[: ctx.kept], rest[ctx.kept :]
 
 
-def _in_place_order(layout: str, tensors: list[Tensor], grads: list[Tensor]) -> list[Tensor | None]:
-    found = dict(zip(places(layout), grads, strict=True))
-    return [found[i].reshape(t.shape) if i in found else None for i, t in enumerate(tensors)]
-
-
 class MBConvBlock(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, call: Any, *tensors: Tensor) -> Tensor:
@@ -87,7 +82,7 @@ class MBConvBlock(torch.autograd.Function):
         refuse_second_derivative()
         x, kept, tensors = _recall(ctx)
         d_x, grads = _backward(grad, x, kept, unflatten(ctx.layout, tensors, ctx.numbers), ctx.kernel, ctx.needs_x)
-        return d_x, None, *_in_place_order(ctx.layout, tensors, grads)
+        return d_x, None, *records.scatter(ctx.layout, tensors, grads)
 
 
 @torch.library.custom_op("fundusfast::mbconv", mutates_args=())
@@ -142,7 +137,7 @@ def _remember_op(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> Non
 def _differentiate_op(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
     x, kept, tensors = _recall(ctx)
     d_x, flat = _backward_op(grads[0], x, kept, ctx.layout, tensors, ctx.numbers, ctx.kernel, ctx.needs_x)
-    d_tensors = _in_place_order(ctx.layout, tensors, split_like(flat, [tensors[i] for i in places(ctx.layout)]))
+    d_tensors = records.scatter(ctx.layout, tensors, split_like(flat, [tensors[i] for i in places(ctx.layout)]))
     return d_x if ctx.needs_x else None, None, d_tensors, None, None, None
 
 

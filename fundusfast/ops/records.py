@@ -49,6 +49,12 @@ def places(layout: str) -> list[Any]:
     return unflatten(layout, range(len(layout)), [0] * len(layout)).trained()
 
 
+def scatter(layout: str, tensors: Sequence[Tensor], grads: Sequence[Tensor]) -> list[Tensor | None]:
+    """The gradients of a block's trained tensors, each at its place in the flat list and in that tensor's shape."""
+    found = dict(zip(places(layout), grads, strict=True))
+    return [found[i].reshape(t.shape) if i in found else None for i, t in enumerate(tensors)]
+
+
 def _build(letters: Iterator[str], tensors: Iterator[Any], numbers: Iterator[float]) -> Any:
     letter = next(letters)
     if letter in _RECORDS:
