@@ -21,15 +21,19 @@ if(FUNDUSFAST_CUDA)
   enable_language(CUDA)
 endif()
 
-pybind11_add_module(_C NO_EXTRAS csrc/bindings.cpp csrc/loop.cpp)
+set(LOOPS csrc/loop.cpp csrc/augment.cpp)
+if(NOT MSVC)
+  set_source_files_properties(csrc/augment.cpp PROPERTIES COMPILE_OPTIONS -fno-trapping-math)  # or clamps branch
+endif()
+pybind11_add_module(_C NO_EXTRAS csrc/bindings.cpp ${LOOPS})
 target_link_libraries(_C PRIVATE Threads::Threads)
 
-# The loop again for each vector width. Python chooses one at run time, so a build runs on any x86-64 processor.
+# The loops again for each vector width. Python chooses one at run time, so a build runs on any x86-64 processor.
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang" AND NOT MSVC)
   set(FLAGS_4 -mavx2)
   set(FLAGS_8 -mavx512f -mavx512dq -mavx512vl -mavx512bw -mprefer-vector-width=512)
   foreach(lanes 4 8)
-    add_library(loop${lanes} OBJECT csrc/loop.cpp)
+    add_library(loop${lanes} OBJECT ${LOOPS})
     set_target_properties(loop${lanes} PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
     target_compile_definitions(loop${lanes} PRIVATE FF_LANES=${lanes})
     target_compile_options(loop${lanes} PRIVATE ${FLAGS_${lanes}} -mfma -ffp-contract=fast -fno-math-errno)

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "attention.h"
+#include "augment.h"
 #include "copula.h"
 
 namespace py = pybind11;
@@ -25,17 +26,21 @@ Array array(std::vector<int64_t> view) {
   return {reinterpret_cast<void*>(view[0]), static_cast<Dtype>(view[1]), view[2], view[3]};
 }
 
+template <typename Share>
+void on_threads(int64_t count, Share share) {
+  std::vector<std::future<void>> others;
+  for (int64_t worker = 1; worker < count; ++worker) others.push_back(std::async(std::launch::async, share, worker));
+  share(0);
+  for (auto& other : others) other.get();
+}
+
 template <typename Job>
 void run_on_cpu(const Job& job, Workers workers, [[maybe_unused]] int lanes) {
   auto share = run_share<1, Job>;
 #ifdef FUNDUSFAST_X86
   if (lanes > 1) share = lanes == 8 ? run_share<8, Job> : run_share<4, Job>;
 #endif
-  std::vector<std::future<void>> others;
-  for (int64_t worker = 1; worker < workers.count; ++worker)
-    others.push_back(std::async(std::launch::async, share, job, workers, worker));
-  share(job, workers, 0);
-  for (auto& other : others) other.get();
+  on_threads(workers.count, [&](int64_t worker) { share(job, workers, worker); });
   finish(job);
 }
 
@@ -63,6 +68,20 @@ void run_copula(Place place, Crew crew, const Views& v, int64_t count, int64_t c
           place, crew);
 }
 
+// The addresses are those of out, canvases, warp, colour, scale and, for a mixup, other.
+void run_augment(int64_t count, int height, int width, std::vector<uintptr_t> addresses, float mixed, int64_t threads,
+                 [[maybe_unused]] int lanes) {
+  addresses.resize(6);
+  const auto at = [&](int i) { return reinterpret_cast<float*>(addresses[i]); };
+  const auto canvases = reinterpret_cast<uint8_t*>(addresses[1]);
+  const AugmentJob job{count, height, width, canvases, at(2), at(3), at(4), at(5), mixed, at(0)};
+  auto share = augment<1>;
+#ifdef FUNDUSFAST_X86
+  if (lanes > 1) share = lanes == 8 ? augment<8> : augment<4>;
+#endif
+  on_threads(threads, [&](int64_t worker) { share(job, count * worker / threads, count * (worker + 1) / threads); });
+}
+
 #ifdef FUNDUSFAST_ATTENTION
 using HeadViews = std::vector<std::array<int64_t, 4>>;  // address, and the strides of image, head and token
 
@@ -87,6 +106,7 @@ std::string cuda_problem(int) { return "it was built without CUDA; reinstall wit
 PYBIND11_MODULE(_C, module) {
   module.def("log_ndtr2", &fundusfast::run_ndtr, py::call_guard<py::gil_scoped_release>());
   module.def("copula_nll", &fundusfast::run_copula, py::call_guard<py::gil_scoped_release>());
+  module.def("augment", &fundusfast::run_augment, py::call_guard<py::gil_scoped_release>());
   module.def("cuda_problem", &fundusfast::cuda_problem);
 #ifdef FUNDUSFAST_ATTENTION
   module.def("attend", &fundusfast::run_attention, py::call_guard<py::gil_scoped_release>());

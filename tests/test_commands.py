@@ -1,9 +1,7 @@
 """The commands, as a user runs them."""
 
 import json
-import logging
 import shutil
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -13,29 +11,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import fundusfast as ff
-from fundusfast.cli.main import main
 from fundusfast.data.loader import has_dali
 from fundusfast.data.synthetic import draw_both_eyes, draw_diseases
 from fundusfast.errors import InputError
-
-COMMON = ("--no-pretrained", "--image-size", "32x48", "--epochs", 1, "--batch-size", 16)
-OUCOVIT = ("--continuous", "AL", "--binary", "HM", "--backbone", "test_vit", "--warmup-epochs", 1, *COMMON)
-CDCL = ("--labels", "DR, AMD", "--backbone", "test_efficientnet", *COMMON)
-
-
-def run(*arguments):
-    """The exit status: 0, another number, or the error message."""
-    logger = logging.getLogger("fundusfast")
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit) as exit:  # noqa: PT012
-        patch.setattr(sys, "argv", ["fundusfast", *map(str, arguments)])
-        for name in ("handlers", "propagate"):
-            patch.setattr(logger, name, getattr(logger, name))
-        main()
-    return exit.value.code
-
-
-def read(path):
-    return json.loads(path.read_text()) if path.suffix == ".json" else pd.read_csv(path, dtype={"patient": str})
+from tests.commands import CDCL, OUCOVIT, read, run
 
 
 @pytest.fixture(scope="module")
@@ -226,7 +205,7 @@ def test_too_few_patients_for_the_copula_are_refused_before_training(tmp_path):
     [
         (
             "config.json",
-            lambda text: text.replace(b'"format_version": 1', b'"format_version": 99'),
+            lambda text: text.replace(b'"format_version": 2', b'"format_version": 99'),
             "format version 99",
         ),
         ("config.json", lambda text: text[:50], "is damaged"),

@@ -58,13 +58,13 @@ def test_refit_is_a_fresh_run_on_train_and_val_for_the_epochs_kept(method, ema):
 
 def test_an_epoch_shows_each_target_image_once_with_its_own_labels(method):
     batches = method.batches(3)
-    for stream, domain in enumerate((method.manifest.split("train"), method.source)):
-        labels = dict(zip(domain.paths, domain.labels.to_numpy().tolist(), strict=True))
+    for stream, domain in enumerate((method.manifest.split("train"), method.cohort.source)):
+        labels = dict(zip(domain.files, domain.labels.to_numpy().tolist(), strict=True))
         for batch in batches:
-            assert [labels[path] for path in batch.streams[stream].paths] == batch.labels[stream].tolist()
-    shown = [path for batch in batches for path in batch.streams[0].paths]
-    assert sorted(shown) == sorted(method.manifest.split("train").paths)
-    assert shown != [path for batch in method.batches(4) for path in batch.streams[0].paths]
+            assert [labels[file] for file in batch.streams[stream].files] == batch.labels[stream].tolist()
+    shown = [file for batch in batches for file in batch.streams[0].files]
+    assert sorted(shown) == sorted(method.manifest.split("train").files)
+    assert shown != [file for batch in method.batches(4) for file in batch.streams[0].files]
 
 
 def test_cdcl_loss_is_twice_the_targets_plus_the_mixups(method):

@@ -4,8 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fundusfast.data.manifest import read_manifest
-from fundusfast.data.patients import by_pair, pair_eyes, with_splits
+from fundusfast.data.patients import by_pair, check_patients, pair_eyes, with_splits
+from fundusfast.data.problems import Problems
+from fundusfast.data.reader import read_manifest
 from fundusfast.data.table import write_table
 from fundusfast.errors import InputError
 
@@ -28,11 +29,19 @@ def read(folder, text):
         CLEAN.replace("image,patient,eye,AL", "Image,PATIENT,Eye,al").replace("left", "OS").replace("right", "R"),
         CLEAN.replace(",1\n", ",Yes\n").replace(",0\n", ",FALSE\n").replace(",,", ",NA,"),
         CLEAN.replace("/", "\\").replace(",1\n", ",1.0\n"),
+        'My study, 2024; "eyes"\n"exported\ntoday"\n\n' + CLEAN,
+        "sep=;\r" + CLEAN.replace(",", ";").replace("\n", "\r"),
+        CLEAN.replace("26.5", '"26,5"'),
+        CLEAN.replace(",", "\t").replace("26.5", "26,5"),
+        CLEAN.replace("\n", ",\n").replace("HM,", "HM"),
+        CLEAN.replace("\n", ",,\n").replace("image", ",image").replace("a/", ",a/"),
+        CLEAN.replace("a/3", "image,patient,eye,AL,HM\na/3").replace("007,left", "\xa0007,Left eye"),
+        CLEAN.replace("HM", "HM,note").replace(",1\n", ',1,"two,\nlines"\n'),
     ],
 )
 def test_files_as_people_save_them(tmp_path, text):
     manifest = read(tmp_path, text)
-    assert manifest.paths == [str(tmp_path / "a" / f"{i}.jpg") for i in (1, 2, 3)]
+    assert manifest.rows["path"].tolist() == [str(tmp_path / "a" / f"{i}.jpg") for i in (1, 2, 3)]
     assert manifest.rows["patient"].tolist() == ["007", "007", "7"]
     assert manifest.eyes.tolist() == [0, 1, 0]
     np.testing.assert_array_equal(manifest.labels, [[26.5, 1], [np.nan, 0], [23, np.nan]])
@@ -44,7 +53,19 @@ def test_files_as_people_save_them(tmp_path, text):
         ("", "is empty"),
         (CLEAN.splitlines()[0], "no rows below its header"),
         (CLEAN.encode("utf-16"), "not UTF-8"),
-        ("My study\n" + CLEAN, "header in the first row"),
+        (CLEAN.partition("\n")[2], "no column 'image'.*header seems to be row 1"),
+        ("My study\n\n" + CLEAN.replace("26.5", "?"), "row 4: AL '.' is not a number"),
+        (CLEAN.replace("26.5", '"26,500"').replace(",23,", ",,"), "row 2: AL '26,500' may have a decimal comma or a"),
+        (CLEAN.replace(",", ";").replace(";23;", ";23,1;"), "row 2: AL '26.5' has a point"),
+        (CLEAN.replace(",7,", ",1.23457E+11,"), "row 4: patient .* was rounded by a spreadsheet"),
+        (CLEAN.replace(",1\n", ',"1\n'), "a quote never closes"),
+        (
+            CLEAN.replace("HM", "HM,note").replace(",1\n", ',1,"big\n').replace(",0\n", ',0,2"\n'),
+            "row 2: a quote opens",
+        ),
+        ("image,patient,eye,AL,HM\na.jpg,1,L,26,1,0\nb.jpg,1,R,25,0,1", "row 2 has more cells"),
+        (CLEAN.replace("26.5,1", "26,1,"), "more cells than the header.*line 2"),
+        (CLEAN.replace("26.5", "x").replace("right", "y"), "row 3: eye 'y'.*\n.*row 2: AL 'x'"),
         (CLEAN.replace("HM", "myopia"), "no column 'HM'"),
         (CLEAN.replace("HM", "AL"), "more than one column called 'AL'"),
         (CLEAN.replace("26.5", "26.5 mm"), r"row 2: AL '26.5 mm' is not a number"),
@@ -89,8 +110,9 @@ def test_splits_are_by_patient_stratified_and_independent_of_row_order(tmp_path)
 
 def test_a_patient_in_two_splits_is_refused(tmp_path):
     manifest = cohort(tmp_path, [(1, "L", 24, 0, "train"), (1, "R", 24, 0, "test")], "image,patient,eye,AL,HM,split")
-    with pytest.raises(InputError, match="row 3: patient '1' is in test"):
-        with_splits(manifest, [], 0)
+    check_patients(manifest, problems := Problems())
+    with pytest.raises(InputError, match="row 3: patient '1' is in test here and in train in row 2"):
+        problems.settle()
 
 
 @given(st.lists(st.tuples(st.integers(0, 3), st.sampled_from("LR"), st.integers(0, 1)), min_size=1, max_size=20))

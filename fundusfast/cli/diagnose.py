@@ -22,7 +22,10 @@ def doctor(precision: Precision = "auto", device: Device = "auto") -> None:
 
     where = machine.choose_device(device)
     dtype = machine.choose_dtype(precision, where)
-    facts = machine.describe(where) | {"precision": machine.name_of(dtype), "loader": choose_loader("auto", where)}
+    facts = machine.describe(where) | {
+        "precision": machine.name_of(dtype),
+        "loader with no cache": choose_loader("auto", where),
+    }
     facts["attention"] = (
         "fundusfast" if where.type == "cpu" and dtype == torch.bfloat16 and has_attention() else "PyTorch"
     )

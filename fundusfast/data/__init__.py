@@ -1,1 +1,1 @@
-"""Manifests, images, augmentation, and the DALI and PyTorch loaders."""
+"""Manifests, images, their cache, augmentation, and the DALI and PyTorch loaders."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from fundusfast.data.manifest import ImageFile
 from fundusfast.data.preprocessing import Preprocessing
 
 _LUMA = np.array([0.299, 0.587, 0.114])
@@ -12,15 +13,15 @@ _LUMA = np.array([0.299, 0.587, 0.114])
 
 @dataclass(frozen=True)
 class Views:
-    """Files, and what to do to each on its canvas. Without matrices, nothing.
+    """Files, and what to do to each on its canvas. `reference.augment` defines the matrices."""
 
-    warp (n, 2, 3) maps an output position (x, y, 1) to the canvas, in pixels from the top left corner.
-    colour (n, 3, 4) maps (r, g, b, the warped image's mean level) to the new (r, g, b).
-    """
+    files: Sequence[ImageFile]
+    warp: np.ndarray  # (n, 2, 3)
+    colour: np.ndarray  # (n, 3, 4)
 
-    paths: Sequence[str]
-    warp: np.ndarray | None = None
-    colour: np.ndarray | None = None
+    @classmethod
+    def plain(cls, files: Sequence[ImageFile]) -> "Views":
+        return cls(files, *(np.tile(np.eye(n, n + 1, dtype=np.float32), (len(files), 1, 1)) for n in (2, 3)))
 
 
 @dataclass(frozen=True)
@@ -30,11 +31,13 @@ class Augmentation:
     crop: float = 0.0  # the largest share of each side that is cut off
     jitter: float = 0.0  # brightness, contrast and saturation are within 1 ± jitter
 
-    def views(self, paths: Sequence[str], samples: np.ndarray, key: Sequence[int], canvas: Preprocessing) -> Views:
-        """Views of `paths[samples]`. A draw depends on `key` and the sample alone, not on its batch."""
-        chosen = [paths[sample] for sample in samples]
+    def views(
+        self, files: Sequence[ImageFile], samples: np.ndarray, key: Sequence[int], canvas: Preprocessing
+    ) -> Views:
+        """Views of `files[samples]`. A draw depends on `key` and the sample alone, not on its batch."""
+        chosen = [files[sample] for sample in samples]
         if self == Augmentation():
-            return Views(chosen)
+            return Views.plain(chosen)
         draws = [np.random.default_rng([*key, sample]).uniform(-1, 1, 8) for sample in samples]
         warp = np.stack([self._warp(np.array([canvas.width, canvas.height]), *draw[:5]) for draw in draws])
         colour = np.stack([_colour(*(1 + self.jitter * draw[5:])) for draw in draws])

@@ -1,73 +1,111 @@
-"""Image files, through Pillow."""
+"""From a file's bytes to its canvas, as `Preprocessing` defines it. Every path to a model comes through here."""
 
-import hashlib
-import io
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+import math
+from typing import NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image
 
-from fundusfast.data.manifest import Manifest
-from fundusfast.data.preprocessing import Preprocessing
+from fundusfast.data.formats import open_image, read_file
+from fundusfast.data.margins import GRID, brightest_channel, find_box
+from fundusfast.data.preprocessing import Box, Preprocessing
 from fundusfast.errors import InputError
-from fundusfast.progress import track
 
-FORMATS = ("JPEG", "PNG", "TIFF", "BMP")
-SUFFIXES = (".jpg", ".jpeg", ".png", ".tif", ".tiff", ".bmp")
+REVISION = 1  # in the cache's key. Raise it if any canvas or fact would now differ
+_DARK_LEVEL, _DARK_SHARE = 20, 0.98  # nearly black: this share of the picture is at most this level
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+
+class Facts(NamedTuple):
+    box: Box | None  # the part kept, if the file is an upright RGB or grey JPEG
+    eye: str  # as the file names it
+    dark: bool
 
 
 def read_image(path: str, preprocessing: Preprocessing) -> np.ndarray:
     """The image on its canvas, as (height, width, 3) bytes."""
-    with Image.open(path, formats=FORMATS) as file:
-        ImageOps.exif_transpose(file, in_place=True)
-        # Pillow's own conversion clips 16-bit grey to white.
-        image = Image.fromarray((np.asarray(file) >> 8).astype(np.uint8)) if file.mode.startswith("I;16") else file
-        image = image if image.mode == "RGB" else image.convert("RGB")
-        top, left, height, width = preprocessing.placement(image.height, image.width)
-        canvas = np.zeros((preprocessing.height, preprocessing.width, 3), np.uint8)
-        resized = image.resize((width, height), Image.Resampling.BILINEAR)
-        canvas[top : top + height, left : left + width] = np.asarray(resized)
-    return canvas
-
-
-def upright_size(encoded: bytes) -> tuple[int, int]:
-    """Height and width after EXIF orientation, from the header."""
-    with Image.open(io.BytesIO(encoded), formats=FORMATS) as file:
-        # For a PNG, getexif() would decode the pixels to look behind them. A TIFF's size is upright already.
-        turned = "exif" in file.info and file.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-        return (file.width, file.height) if turned else (file.height, file.width)
-
-
-def check_images(manifest: Manifest) -> Manifest:
-    """Decodes every file, so that a bad one stops the run now and by name. Adds the column `digest`."""
-    digests: list[str] = []
-    problems: list[str] = []
-    with ThreadPoolExecutor(4) as pool:
-        results = track(pool.map(_inspect, manifest.paths), "Checking images", len(manifest))
-        for row, image, (digest, problem) in zip(manifest.rows.index, manifest.rows["image"], results, strict=True):
-            digests.append(digest)
-            if problem:
-                where = f"{manifest.source}, row {row}: " if manifest.source.name else ""
-                problems.append(f"{where}{image} {problem}")
-    if problems:
-        more = [f"and {len(problems) - 5} more images"] if len(problems) > 5 else []
-        raise InputError("\n".join(problems[:5] + more))
-    return manifest.with_column("digest", digests)
-
-
-def _inspect(path: str) -> tuple[str, str]:
-    """A digest of the file, or what is wrong with it."""
     try:
-        with Image.open(path, formats=FORMATS) as file:
-            if file.mode in ("I", "F"):
-                return "", "has 32-bit or signed pixels, whose range is unknown; save it with 8 or 16 bits"
-            file.draft(None, (1, 1))  # a JPEG is read to its end, at an eighth of the size
-            file.load()
-        return hashlib.sha256(Path(path).read_bytes()).hexdigest()[:32], ""
-    except FileNotFoundError:
-        return "", f"does not exist (looked for {path})"
-    except UnidentifiedImageError:
-        return "", f"is not one of {', '.join(FORMATS)}"
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        return "", f"cannot be read: {error}"
+        return decode(read_file(path), preprocessing)[0]
+    except InputError as error:
+        raise InputError(f"{path} {error}") from None
+
+
+def decode(encoded: bytes, preprocessing: Preprocessing) -> tuple[np.ndarray, Facts]:
+    try:
+        return _decode(encoded, preprocessing)
+    except (InputError, MemoryError):
+        raise
+    except Exception as error:  # on a damaged file, Pillow and pydicom raise a dozen types
+        raise InputError(f"cannot be read: {' '.join(str(error).split())}") from None
+
+
+def _decode(encoded: bytes, preprocessing: Preprocessing) -> tuple[np.ndarray, Facts]:
+    file, eye = open_image(encoded)
+    (width, height), jpeg = file.size, file.format in ("JPEG", "MPO")
+    # A PNG's tag may follow its pixels. Loading a TIFF turns it, and removes its tag.
+    if not jpeg:
+        file.load()
+    orientation = file.getexif().get(ExifTags.Base.Orientation, 1)
+    turned = orientation in (5, 6, 7, 8)
+
+    def place(box: Box) -> tuple[int, int, tuple[int, int]]:
+        """Top and left on the canvas, and the width and height to take before the image is turned."""
+        down, across = box[3] - box[1], box[2] - box[0]
+        top, left, rows, columns = preprocessing.placement(*((across, down) if turned else (down, across)))
+        return top, left, (rows, columns) if turned else (columns, rows)
+
+    def factor(box: Box) -> int:
+        """The most that the decoder may shrink the file, leaving this part at least as large as it ends."""
+        ratio = max(box[2] - box[0], box[3] - box[1]) / max(place(box)[2])
+        return next((f for f in (8, 4, 2) if f <= min(ratio, width, height) and jpeg and preprocessing.prescale), 1)
+
+    box = (0, 0, width, height)
+    # Most pictures are about as tall as they are wide, and fill the shorter side. If not, we decode again.
+    likely = (0, 0, min(width, height), min(width, height)) if preprocessing.crop_margins else box
+    image, shrunk = _load(file, min(factor(box), factor(likely)))
+    if preprocessing.crop_margins:
+        columns, rows = (max(1, round(side * min(1, GRID / max(width, height)))) for side in (width, height))
+        samples = image.resize((columns, rows), Image.Resampling.NEAREST, (0, 0, width / shrunk, height / shrunk))
+        box = find_box(np.asarray(samples), width, height)
+        if factor(box) < shrunk:
+            image, shrunk = _load(open_image(encoded)[0], factor(box))
+
+    top, left, size = place(box)
+    image = _scale(image, [edge / shrunk for edge in box], size, preprocessing.prescale)
+    pixels = np.asarray(image.transpose(_UPRIGHT[orientation]) if orientation in _UPRIGHT else image)
+    canvas = np.zeros(preprocessing.shape, np.uint8)
+    canvas[top : top + pixels.shape[0], left : left + pixels.shape[1]] = pixels
+    dark = (brightest_channel(pixels[::4, ::4]) <= _DARK_LEVEL).mean() >= _DARK_SHARE
+    ordinary = file.format == "JPEG" and file.mode in ("RGB", "L") and orientation not in _UPRIGHT
+    return canvas, Facts(box if ordinary else None, eye, bool(dark))
+
+
+def _scale(image: Image.Image, part: list[float], size: tuple[int, int], prescale: bool) -> Image.Image:
+    """The part is cut out first, or the filter would reach into the margin."""
+    left, top, right, bottom = part
+    cut = int(left), int(top), math.ceil(right), math.ceil(bottom)
+    factor = max(1, int(max(right - left, bottom - top) / max(size))) if prescale else 1
+    if factor > 1:
+        image = image.reduce(factor, cut)
+    elif cut != (0, 0, *image.size):
+        image = image.crop(cut)
+    left, top, right, bottom = ((edge - cut[i % 2]) / factor for i, edge in enumerate(part))
+    return image.resize(size, Image.Resampling.BILINEAR, (left, top, right, bottom))
+
+
+def _load(file: Image.Image, factor: int) -> tuple[Image.Image, float]:
+    """As RGB, and the factor by which it did shrink."""
+    width = file.width
+    drafted = file.draft(None, (width // factor, file.height // factor)) if factor > 1 else None
+    file.load()
+    # Pillow's own conversion clips 16-bit grey to white.
+    image = Image.fromarray((np.asarray(file) >> 8).astype(np.uint8)) if file.mode.startswith("I;16") else file
+    return image if image.mode == "RGB" else image.convert("RGB"), width / drafted[1][2] if drafted else 1

@@ -2,18 +2,28 @@
 
 from dataclasses import dataclass
 
+Box = tuple[int, int, int, int]  # left, top, right, bottom, in a file's own pixels
+
 
 @dataclass(frozen=True)
 class Preprocessing:
     """Upright RGB, scaled to fit height × width (bilinear, antialiased), centred on black, normalised.
 
-    `mean` and `std` are per channel, on the scale 0 to 1.
+    `mean` and `std` are per channel, on the scale 0 to 1. With `crop_margins`, the black round the picture goes first.
+    With `prescale`, a large image first shrinks by a whole factor, which a JPEG does while it is decoded.
     """
 
     height: int
     width: int
     mean: tuple[float, ...]
     std: tuple[float, ...]
+    crop_margins: bool = True
+    prescale: bool = True
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """Of the canvas: the bytes that are left to augment and normalise."""
+        return self.height, self.width, 3
 
     def placement(self, height: int, width: int) -> tuple[int, int, int, int]:
         """The top, left, height and width that an image of this size takes on the canvas."""

@@ -1,58 +1,57 @@
-"""The loader for machines without DALI: Pillow decodes, and the rest runs on the batch, on its device."""
+"""The PyTorch loader: threads fetch canvases from the cache or decode them, and the rest runs on the device."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
 
 from fundusfast.data.augmentation import Views
+from fundusfast.data.cache import ImageCache
 from fundusfast.data.images import read_image
+from fundusfast.data.manifest import ImageFile
 from fundusfast.data.preprocessing import Preprocessing
-
-
-class _Canvases(Dataset):
-    """Item i is the images of batch i, as bytes (n, H, W, 3) for each stream."""
-
-    def __init__(self, batches: Sequence[Sequence[Views]], preprocessing: Preprocessing) -> None:
-        self.batches, self.preprocessing = batches, preprocessing
-
-    def __len__(self) -> int:
-        return len(self.batches)
-
-    def __getitem__(self, index: int) -> list[np.ndarray]:
-        return [np.stack([read_image(p, self.preprocessing) for p in views.paths]) for views in self.batches[index]]
+from fundusfast.data.threads import run_groups, thread_count
+from fundusfast.ops.augment import augment
 
 
 def load(
-    batches: Sequence[Sequence[Views]], preprocessing: Preprocessing, device: torch.device, mixup: float | None
+    batches: Iterable[Sequence[Views]],
+    preprocessing: Preprocessing,
+    device: torch.device,
+    mixup: float | None,
+    cache: ImageCache | None,
 ) -> Iterator[list[Tensor]]:
     on_gpu = device.type == "cuda"
-    workers = min(8, torch.get_num_threads(), len(batches)) if on_gpu else 0  # a CPU run needs its cores
-    # With a generator of its own, starting a pass leaves the dropout's random numbers alone.
-    decoded = DataLoader(
-        _Canvases(batches, preprocessing), None, num_workers=workers, pin_memory=on_gpu, generator=torch.Generator()
-    )
-    mean, std = (255 * torch.tensor(v, device=device)[:, None, None] for v in (preprocessing.mean, preprocessing.std))
-    for batch, canvases in zip(batches, decoded, strict=True):
-        streams = [_augment(c.to(device, non_blocking=True), v) for c, v in zip(canvases, batch, strict=True)]
-        if mixup is not None:
-            streams[1] = torch.lerp(streams[1], streams[0], mixup)
-        yield [images.sub_(mean).div_(std) for images in streams]
+
+    def fetch(files: Sequence[ImageFile], into: np.ndarray) -> None:
+        for file, place in zip(files, into, strict=True):
+            canvas = cache.canvas(file.digest) if cache else None
+            place[...] = read_image(file.path, preprocessing) if canvas is None else canvas
+
+    def start(batch: Sequence[Views]) -> tuple[tuple[Sequence[Views], Tensor], list[Callable[[], None]]]:
+        files = [file for views in batch for file in views.files]
+        canvases = torch.empty(len(files), *preprocessing.shape, dtype=torch.uint8, pin_memory=on_gpu)
+        into, threads = canvases.numpy(), min(thread_count(), len(files))
+        return (batch, canvases), [partial(fetch, files[i::threads], into[i::threads]) for i in range(threads)]
+
+    copies = torch.cuda.Stream(device) if on_gpu else None
+    # Training on a CPU needs every core, so nothing is fetched during its step.
+    for (batch, canvases), _ in run_groups(map(start, batches), ahead=0 if device.type == "cpu" else 3):
+        canvases = canvases.to(device) if copies is None else _send(canvases, copies)
+        streams: list[Tensor] = []
+        for views, part in zip(batch, canvases.split([len(views.files) for views in batch]), strict=True):
+            mix = (streams[0], mixup) if streams and mixup is not None else ()
+            streams.append(augment(part, views.warp, views.colour, preprocessing.mean, preprocessing.std, *mix))
+        yield [images.permute(0, 3, 1, 2) for images in streams]
 
 
-def _augment(canvases: Tensor, views: Views) -> Tensor:
-    """Bytes (n, H, W, 3) -> levels from 0 to 255 (n, 3, H, W), channels-last."""
-    images = canvases.float().permute(0, 3, 1, 2)
-    if views.warp is None or views.colour is None:
-        return images
-    height, width = images.shape[2:]
-    to_pixels = np.array([[width / 2, 0, width / 2], [0, height / 2, height / 2], [0, 0, 1]])
-    theta = (views.warp @ to_pixels / to_pixels[:2, 2:] - [0, 0, 1]).astype(np.float32)
-    warp, colour = (torch.from_numpy(m).to(images.device, non_blocking=True) for m in (theta, views.colour))
-    images = F.grid_sample(images, F.affine_grid(warp, list(images.shape), align_corners=False), align_corners=False)
-    pixels = images.flatten(2).mT
-    pixels = torch.baddbmm(colour[:, None, :, 3] * images.mean((1, 2, 3))[:, None, None], pixels, colour[:, :, :3].mT)
-    return pixels.clamp_(0, 255).unflatten(1, (height, width)).permute(0, 3, 1, 2)
+def _send(canvases: Tensor, copies: torch.cuda.Stream) -> Tensor:
+    """On a stream of its own, the copy runs beside the step before."""
+    compute = torch.cuda.current_stream(copies.device)
+    with torch.cuda.stream(copies):
+        sent = canvases.to(copies.device, non_blocking=True)
+    compute.wait_stream(copies)
+    sent.record_stream(compute)
+    return sent

@@ -6,9 +6,12 @@ from pathlib import Path
 
 import numpy as np
 
-from fundusfast.data.images import SUFFIXES, check_images
-from fundusfast.data.loader import Loader
-from fundusfast.data.manifest import Manifest, manifest_of_images, read_manifest
+from fundusfast.data.formats import SUFFIXES
+from fundusfast.data.inspection import check_images
+from fundusfast.data.layout import PLAIN, Layout
+from fundusfast.data.loader import Loader, choose_loader
+from fundusfast.data.manifest import Manifest, manifest_of_images
+from fundusfast.data.reader import ManifestReader, read_manifest
 from fundusfast.diagnostics.machine import choose_device
 from fundusfast.errors import require
 from fundusfast.evaluation import predictions
@@ -22,7 +25,13 @@ logger = logging.getLogger("fundusfast")
 
 
 def evaluate(
-    run: Path, manifest: Path, split: str = "held-out", batch_size: int = 16, device: str = "auto", loader: str = "auto"
+    run: Path,
+    manifest: Path,
+    split: str = "held-out",
+    batch_size: int = 16,
+    device: str = "auto",
+    loader: str = "auto",
+    layout: Layout = PLAIN,
 ) -> Metrics:
     """Metrics on a split of the manifest, or on "all" of it.
 
@@ -30,12 +39,12 @@ def evaluate(
     run trained or validated on.
     """
     config = read_config(run)
-    images = read_manifest(manifest, config.continuous, config.binary, _needs(config))
+    images = read_manifest(manifest, config.continuous, config.binary, _needs(config), layout)
     if split != "all" and (split != "held-out" or images.has("split")):
         name = "test" if split == "held-out" else split
         images = images.split(name)
         require(len(images) > 0, f"{manifest} has no images in a {name} split; `--split all` scores every row")
-    images = check_images(images)
+    images = check_images(images, config.preprocessing)
     if split == "held-out":
         seen = images.of_patients_with(run_folder.digests_seen(run))
         require(not seen.all(), f"{run} has seen every patient in {manifest}; `--split all` scores them anyway")
@@ -55,6 +64,7 @@ def predict(
     loader: str = "auto",
     level: float = LEVEL,
     given: Sequence[str] = (),
+    layout: Layout = PLAIN,
 ) -> int:
     """Writes a row for each image of a manifest, or of files and folders, and returns their number.
 
@@ -73,12 +83,14 @@ def predict(
     if len(inputs) == 1 and inputs[0].suffix.lower() not in SUFFIXES and not inputs[0].is_dir():
         require(eye is None, "`--eye` is for image files; a manifest gives the eye in its own column")
         continuous, binary = ([name for name in names if name in given] for names in (config.continuous, config.binary))
-        images = read_manifest(inputs[0], continuous, binary, _needs(config) + (("patient",) if given else ()))
+        needs = _needs(config) + (("patient",) if given else ())
+        images = ManifestReader(inputs[0], layout, config.labels).settled(continuous, binary, needs)
     else:
+        require(layout == PLAIN, "`--column`, `--images`, `--sheet` and `--encoding` are for a manifest")
         require(not given, "`--given` needs a manifest that holds the measurements")
         require(bool(eye) or not _needs(config), "OU-CoViT needs each image's eye: give `--eye`, or a manifest")
         images = manifest_of_images([file for path in inputs for file in _image_files(path)], eye)
-    outputs = _outputs(run, check_images(images), batch_size, device, loader)
+    outputs = _outputs(run, check_images(images, config.preprocessing), batch_size, device, loader)
     columns = predictions.point_columns(outputs, config.labels, len(config.continuous))
     if config.joint:
         found = joint_columns(images, outputs, config.continuous, config.binary, config.joint, level, given)
@@ -108,7 +120,8 @@ def _outputs(run: Path, images: Manifest, batch_size: int, device: str, loader: 
     require(batch_size >= 1, f"batch_size must be at least 1, not {batch_size}")
     where = choose_device(device)
     model = run_folder.load(run, where)
-    images_in = Loader(model.config.preprocessing, where, loader)
+    # Each file is read once, so by default it takes the very path that fills the training cache.
+    images_in = Loader(model.config.preprocessing, where, choose_loader("torch" if loader == "auto" else loader, where))
     if isinstance(model, OUCoViT):
         model = model.merged()
     return predictions.predict(model, images, images_in, batch_size)

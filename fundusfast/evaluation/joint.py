@@ -7,14 +7,9 @@ import numpy as np
 
 from fundusfast.copula import predict_joint
 from fundusfast.data.manifest import Manifest
-from fundusfast.data.patients import by_image, by_pair, pair_eyes
+from fundusfast.data.patients import by_image, pair_eyes, paired
 
 LEVEL = 0.9
-
-
-def paired(values: np.ndarray, pairs: np.ndarray, continuous: int) -> list[np.ndarray]:
-    """Per-image values -> their continuous and binary parts, a row per pair of eyes."""
-    return [by_pair(part, pairs) for part in np.hsplit(values, [continuous])]
 
 
 def joint_columns(

@@ -22,10 +22,10 @@ def predict(
 ) -> np.ndarray:
     """(images, labels): the continuous labels' predictions, then the binary labels' logits."""
     model.eval()
-    paths, eyes = manifest.paths, torch.from_numpy(manifest.eyes).to(loader.device)
-    batches = [[Views(paths[start : start + batch_size])] for start in range(0, len(paths), batch_size)]
+    files, eyes = manifest.files, torch.from_numpy(manifest.eyes).to(loader.device)
+    starts = range(0, len(files), batch_size)
     pieces = []
-    loaded = track(loader(batches), "Predicting", len(batches))
+    loaded = track(loader([Views.plain(files[i : i + batch_size])] for i in starts), "Predicting", len(starts))
     for (images,), eye in zip(loaded, eyes.split(batch_size), strict=True):
         with torch.autocast(loader.device.type, dtype, enabled=dtype != torch.float32):
             out = torch.cat(model.forward_eyes(images, eye), 1) if isinstance(model, OUCoViT) else model(images)

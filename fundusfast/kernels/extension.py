@@ -59,6 +59,12 @@ def attend(sums: Tensor, q: Tensor, k: Tensor, *others: Tensor) -> None:
     _module().attend((images, heads, queries, keys, d), views, threads, scratch.data_ptr())
 
 
+def augment(out: Tensor, inputs: list[Tensor], share: float) -> None:
+    """Runs the job of csrc/augment.h on dense tensors."""
+    threads = max(1, min(torch.get_num_threads(), len(out)))
+    _module().augment(*out.shape[:3], [t.data_ptr() for t in (out, *inputs)], share, threads, cpu_lanes())
+
+
 def call(name: str, tensors: tuple[Tensor, ...], rows: int, *arguments: float, cost: int = 1, scratch: int = 0) -> None:
     """Runs the job `name` over `rows` rows of tensors that have at most two dimensions, and any strides.
 

@@ -8,7 +8,7 @@ from typing import Any
 from fundusfast.data.preprocessing import Preprocessing
 from fundusfast.errors import InputError, require
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -39,14 +39,15 @@ def read_config(run: Path) -> RunConfig:
     try:
         fields = json.loads(path.read_text(encoding="utf-8-sig"))
         version = fields.pop("format_version")
-        if version == FORMAT_VERSION:
+        if version in (1, FORMAT_VERSION):
             stored = fields.pop("preprocessing")
-            preprocessing = Preprocessing(
-                stored["height"], stored["width"], tuple(stored["mean"]), tuple(stored["std"])
-            )
+            if version == 1:
+                stored |= {"crop_margins": False, "prescale": False}
+            size, scale = (stored["height"], stored["width"]), (tuple(stored["mean"]), tuple(stored["std"]))
+            preprocessing = Preprocessing(*size, *scale, stored["crop_margins"], stored["prescale"])
             return RunConfig(**fields, preprocessing=preprocessing)
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise InputError(f"{path} is damaged: {error!r}") from None
     raise InputError(
-        f"{path} has format version {version}, and this release reads {FORMAT_VERSION}; upgrade fundusfast"
+        f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}; upgrade fundusfast"
     )

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fundusfast.data.manifest import read_manifest
 from fundusfast.data.patients import with_splits
+from fundusfast.data.reader import read_manifest
 from fundusfast.data.synthetic import draw_both_eyes, draw_diseases
 from fundusfast.training.run import train
 from fundusfast.training.run_folder import require_unused
@@ -32,7 +32,7 @@ class Result:
 
 def run_demo(folder: Path, device: str) -> list[Result]:
     require_unused(folder)
-    shared: dict[str, Any] = {"pretrained": False, "device": device}
+    shared: dict[str, Any] = {"pretrained": False, "device": device, "cache_dir": folder / "cache"}
     return _oucovit(folder, shared) + _cdcl(folder, shared)
 
 

@@ -1,5 +1,6 @@
 """The training loop."""
 
+import itertools
 import logging
 import math
 import time
@@ -81,10 +82,11 @@ class Trainer:
         for epoch in range(stage.epochs):
             start, title = time.perf_counter(), f"{stage.name} {epoch + 1}/{stage.epochs}"
             batches = self.method.batches(len(self.history))
-            loaded = track(self.loader([batch.streams for batch in batches], self.method.mixup), title, len(batches))
+            loading, labelled = itertools.tee(batches)
+            loaded = track(self.loader((batch.streams for batch in loading), self.method.mixup), title, len(batches))
             self.method.model.train()
             total = torch.zeros((), device=device)  # read once an epoch, so that a GPU never waits for the log
-            for done, (images, batch) in enumerate(zip(loaded, batches, strict=True)):
+            for done, (images, batch) in enumerate(zip(loaded, labelled, strict=True)):
                 labels = [torch.from_numpy(part).to(device, non_blocking=True) for part in batch.labels]
                 total += step(images, labels, stage.lr(epoch + done / len(batches)))
                 average.update()

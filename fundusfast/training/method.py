@@ -11,20 +11,15 @@ import torch.nn.functional as F
 from timm.data import resolve_model_data_config
 from torch import Tensor, nn
 
-from fundusfast.data.augmentation import Augmentation, Views
+from fundusfast.data.batches import Epoch
 from fundusfast.data.manifest import Manifest
 from fundusfast.data.preprocessing import Preprocessing
+from fundusfast.data.reader import ManifestReader
 from fundusfast.diagnostics.samples import Sample
-from fundusfast.errors import require
 from fundusfast.evaluation.metrics import Metrics
+from fundusfast.training.cohort import Cohort
 from fundusfast.training.config import RunConfig
 from fundusfast.training.settings import Settings
-
-
-@dataclass(frozen=True)
-class Batch:
-    streams: list[Views]
-    labels: list[np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -40,14 +35,39 @@ class Stage:
 class Method(ABC):
     """Reads its data, builds its model, and gives the loop batches and losses."""
 
+    cohort: Cohort
     manifest: Manifest  # with splits and digests
     model: nn.Module
     config: RunConfig
     mixup: float | None = None
     images_per_step: int
 
+    def read_tables(
+        self, settings: Settings, continuous: Sequence[str], binary: Sequence[str], needs: Sequence[str] = ()
+    ) -> None:
+        """First of all, so that a bad table costs no download."""
+        reader = ManifestReader(settings.manifest, settings.layout, [*continuous, *binary])
+        self.cohort = Cohort(settings, reader.read(continuous, binary, needs), reader.problems)
+        self.accept_data()
+
+    def read_images(self, settings: Settings, backbone: Any) -> Preprocessing:
+        timm_config = resolve_model_data_config(backbone)
+        height, width = settings.image_size or timm_config["input_size"][1:]
+        mean, std = tuple(timm_config["mean"]), tuple(timm_config["std"])
+        preprocessing = Preprocessing(height, width, mean, std, settings.crop_margins)
+        self.cohort.inspect(preprocessing, cache=settings.cache and settings.loader != "dali")
+        self.accept_data()
+        self.sampler = self.cohort.sampler(settings.batch_size, preprocessing)
+        return preprocessing
+
+    def accept_data(self) -> None:
+        """Raises if the method cannot train on the cohort as it now is."""
+        self.cohort.problems.settle()
+        self.cohort.require_learnable()
+        self.manifest = self.cohort.manifest
+
     @abstractmethod
-    def batches(self, epoch: int) -> list[Batch]:
+    def batches(self, epoch: int) -> Epoch:
         """An epoch of training, decided by the seed and `epoch` alone."""
 
     @abstractmethod
@@ -65,32 +85,6 @@ class Method(ABC):
     @abstractmethod
     def samples(self) -> list[Sample]:
         """Calls of the ops that this run relies on, to check on a GPU before the first step."""
-
-
-def preprocessing_for(backbone: Any, settings: Settings) -> Preprocessing:
-    timm_config = resolve_model_data_config(backbone)
-    height, width = settings.image_size or timm_config["input_size"][1:]
-    return Preprocessing(height, width, tuple(timm_config["mean"]), tuple(timm_config["std"]))
-
-
-def augmentation_for(settings: Settings) -> Augmentation:
-    if not settings.augment:
-        return Augmentation()
-    return Augmentation(settings.rotation, settings.flip, settings.crop, settings.jitter)
-
-
-def require_learnable(manifest: Manifest) -> None:
-    for split in ("train", "val"):
-        require(len(manifest.split(split)) > 0, f"{manifest.source} has no images in the {split} split")
-    for name, values in manifest.split("train").labels.items():
-        require(
-            values.nunique() > 1, f"{manifest.source}: {name} needs at least two different values in the train split"
-        )
-    require(manifest.split("val").labels.notna().any(axis=None), f"{manifest.source} has no labels in the val split")
-
-
-def shuffled_chunks(count: int, size: int, key: Sequence[int]) -> list[np.ndarray]:
-    return np.split(np.random.default_rng(key).permutation(count), range(size, count, size))
 
 
 def measured_mean(loss: Callable[..., Tensor], predicted: Tensor, labels: Tensor) -> Tensor:

@@ -12,27 +12,16 @@ from torch import Tensor
 
 from fundusfast.copula import CopulaFit, fit_copula
 from fundusfast.copula.fit import MIN_PATIENTS
-from fundusfast.data.images import check_images
-from fundusfast.data.manifest import EYES, Manifest, read_manifest
-from fundusfast.data.patients import pair_eyes, with_splits
+from fundusfast.data.batches import Epoch
+from fundusfast.data.manifest import EYES, Manifest
+from fundusfast.data.patients import pair_eyes, paired
 from fundusfast.diagnostics import samples
 from fundusfast.errors import InputError, require
-from fundusfast.evaluation.joint import paired
 from fundusfast.evaluation.metrics import Metrics
 from fundusfast.models import OUCoViT
 from fundusfast.nn import CopulaLoss
 from fundusfast.training.config import RunConfig
-from fundusfast.training.method import (
-    Batch,
-    Method,
-    Stage,
-    augmentation_for,
-    bce,
-    measured_mean,
-    preprocessing_for,
-    require_learnable,
-    shuffled_chunks,
-)
+from fundusfast.training.method import Method, Stage, bce, measured_mean
 from fundusfast.training.settings import OUCoViTSettings
 
 logger = logging.getLogger("fundusfast")
@@ -45,12 +34,7 @@ class OUCoViTMethod(Method):
     def __init__(self, settings: OUCoViTSettings) -> None:
         self.settings = settings
         continuous, binary = list(settings.continuous), list(settings.binary)
-        manifest = read_manifest(settings.manifest, continuous, binary, needs=("patient", "eye"))
-        manifest = with_splits(manifest, binary, settings.split_seed)
-        require_learnable(manifest)
-        if settings.copula != "none":
-            self._require_fit_possible(manifest.split("val"))
-        self.manifest = check_images(manifest)
+        self.read_tables(settings, continuous, binary, needs=("patient", "eye"))
         self.images_per_step = 2 * settings.batch_size
 
         names = ("rank", "alpha", "targets", "lora_dropout", "adapter_width", "image_size")
@@ -58,11 +42,16 @@ class OUCoViTMethod(Method):
         options["adapter"] = None if settings.adapter == "none" else settings.adapter
         options |= {"num_continuous": len(continuous), "num_binary": len(binary)}
         self.model = OUCoViT(settings.backbone, pretrained=settings.pretrained, memory=settings.memory, **options)
-        values = manifest.split("train").labels[continuous]
+        preprocessing = self.read_images(settings, self.model.backbone)
+        values = self.manifest.split("train").labels[continuous]
         self.model.set_label_scale(values.mean().tolist(), values.std().tolist())
         scale = {name: {"mean": float(values[name].mean()), "std": float(values[name].std())} for name in continuous}
-        preprocessing = preprocessing_for(self.model.backbone, settings)
         self.config = RunConfig("oucovit", settings.backbone, options, preprocessing, continuous, binary, scale)
+
+    def accept_data(self) -> None:
+        super().accept_data()
+        if self.settings.copula != "none":
+            self._require_fit_possible(self.manifest.split("val"))
 
     def _require_fit_possible(self, val: Manifest) -> None:
         """Finds out now what `fit_copula` would refuse after the warm-up."""
@@ -79,23 +68,8 @@ class OUCoViTMethod(Method):
             complete = (~np.isnan(y_continuous)).all(1) & (pair_eyes(val) >= 0).all(1)
             require(complete.sum() >= MIN_PATIENTS, f"{val.source} needs {MIN_PATIENTS} complete val patients {advice}")
 
-    def batches(self, epoch: int) -> list[Batch]:
-        train, seed = self.manifest.split("train"), self.settings.seed
-        augmentation = augmentation_for(self.settings)
-        paths, pairs = train.paths, pair_eyes(train)
-        labels = paired(train.labels.to_numpy(np.float32), pairs, len(self.settings.continuous))
-        # The other eye stands in for an absent one. Its labels are NaN, so it adds nothing to the loss.
-        images = np.where(pairs < 0, pairs[:, ::-1], pairs)
-        return [
-            Batch(
-                [
-                    augmentation.views(paths, eye, [seed, epoch, 1], self.config.preprocessing)
-                    for eye in images[chunk].T
-                ],
-                [part[chunk] for part in labels],
-            )
-            for chunk in shuffled_chunks(len(pairs), self.settings.batch_size, [seed, epoch])
-        ]
+    def batches(self, epoch: int) -> Epoch:
+        return self.sampler.pairs(self.manifest.split("train"), epoch)
 
     def stages(self, validate: Callable[[], np.ndarray]) -> Iterator[Stage]:
         settings = self.settings

@@ -1,7 +1,7 @@
 """A whole run: from settings to a run folder."""
 
 import logging
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -29,24 +29,22 @@ def train(settings: CdCLSettings | OUCoViTSettings) -> dict[str, Any]:
     out = Path(settings.out)
     run_folder.require_unused(out)
     device = choose_device(settings.device)
-    dtype, loader_name = choose_dtype(settings.precision, device), choose_loader(settings.loader, device)
+    dtype = choose_dtype(settings.precision, device)
+    choose_loader(settings.loader, device)  # refuses now what it would refuse once the images are read
     torch.manual_seed(settings.seed)
     method = CdCLMethod(settings) if isinstance(settings, CdCLSettings) else OUCoViTMethod(settings)
     if device.type == "cuda" and settings.backend != "reference":
         require_sound(method.samples(), device, dtype)
 
-    machine = describe(device)
+    machine, loader = describe(device), _loader(method, settings.loader, device)
     sizes = ", ".join(f"{len(method.manifest.split(name))} {name}" for name in ("train", "val", "test"))
-    logger.info("%s images; %s, %s, %s loader", sizes, machine["device"], name_of(dtype), loader_name)
+    logger.info("%s images; %s, %s, %s loader", sizes, machine["device"], name_of(dtype), loader.name)
     method.model.to(device)
-    loader = Loader(method.config.preprocessing, device, loader_name)
     trainer = Trainer(method, loader, dtype, settings.ema, settings.cuda_graph)
     with run_folder.claim(out, method.manifest), use_backend(settings.backend):
         trainer.fit()
-        # Paths stay out of the record: they can name a patient or a person, and a model gets passed on.
-        record = {name: value for name, value in asdict(settings).items() if name not in ("manifest", "source", "out")}
         outputs = _predict(method, loader, "val")
-        config = replace(method.config, joint=method.fit_joint(outputs), settings=record)
+        config = replace(method.config, joint=method.fit_joint(outputs), settings=settings.record())
         if settings.refit:  # the copula and the val metrics stay those of the model that had not seen val
             trainer.refit()
         run_folder.save(out, method.model, config)
@@ -59,6 +57,18 @@ def train(settings: CdCLSettings | OUCoViTSettings) -> dict[str, Any]:
         metrics |= {"history": trainer.history, "machine": machine}
         run_folder.write_json(out / "metrics.json", metrics)
     return metrics
+
+
+def _loader(method: Method, name: str, device: torch.device) -> Loader:
+    cache = method.cohort.cache
+    cached = cache is not None and cache.whole
+    if cache is not None and cached:
+        logger.info("Decoded images are cached in %s", cache.folder)
+    loader = Loader(method.config.preprocessing, device, choose_loader(name, device, cached), cache)
+    if loader.name == "dali" and device.type == "cuda":
+        difference = loader.require_agreement(next(iter(method.batches(0))).streams, method.mixup)
+        logger.info("DALI's first batch is within %.2f grey levels of the PyTorch loader's", difference)
+    return loader
 
 
 def _predict(method: Method, loader: Loader, split: str) -> np.ndarray:

@@ -18,6 +18,7 @@ from fundusfast.models import CdCL, OUCoViT
 from fundusfast.training.config import RunConfig, read_config
 
 MODELS: dict[str, Any] = {"cdcl": CdCL, "oucovit": OUCoViT}
+_DIGESTS = ("digest", "pixels")  # format 1 has only the first
 
 
 def require_unused(run: Path) -> None:
@@ -30,7 +31,7 @@ def claim(run: Path, manifest: Manifest) -> Iterator[None]:
     """Writes `splits.csv`, which reserves the folder. If no model gets saved, the folder is free again."""
     require_unused(run)
     run.mkdir(parents=True, exist_ok=True)
-    write_table(run / "splits.csv", {name: manifest.rows[name] for name in ("image", "patient", "split", "digest")})
+    write_table(run / "splits.csv", {name: manifest.rows[name] for name in ("image", "patient", "split", *_DIGESTS)})
     try:
         yield
     finally:
@@ -40,9 +41,9 @@ def claim(run: Path, manifest: Manifest) -> Iterator[None]:
 
 def digests_seen(run: Path) -> set[str]:
     """Digests of the images that the run trained or validated on."""
-    table, _ = read_table(run / "splits.csv")
+    table = read_table(run / "splits.csv", ["split", "digest"]).cells
     require({"split", "digest"} <= set(table.columns), f"{run / 'splits.csv'} lacks its split or digest column")
-    return set(table["digest"][table["split"] != "test"])
+    return set(table[table["split"] != "test"].filter(_DIGESTS).to_numpy().ravel())
 
 
 def write_json(path: Path, content: Any) -> None:

@@ -3,8 +3,9 @@
 import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
+from fundusfast.data.layout import PLAIN, Layout
 from fundusfast.errors import require
 
 LoaderName = Literal["auto", "dali", "torch"]
@@ -13,36 +14,28 @@ MAX_IMAGE_SIDE = 8192
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class DataSettings:
     manifest: Path
-    out: Path
-    backbone: str
-    epochs: int
-    batch_size: int
-    lr: float
+    layout: Layout = PLAIN
+    source: Path | None = None  # CdCL's ordinary fundus photos
+    source_layout: Layout = PLAIN
     image_size: tuple[int, int] | None = None  # height, width; None is the backbone's own
-    pretrained: bool = True
+    crop_margins: bool = True
+    skip_bad_images: bool = False
+    cache: bool = True
+    cache_dir: Path | None = None
     augment: bool = True
     rotation: float  # these four are the fields of `Augmentation`
     flip: bool
     crop: float
     jitter: float
-    ema: float = 0.0  # the decay, per step, of the averaged weights that are validated and kept; 0 is off
-    refit: bool = False  # once val has chosen the epochs, train again from the start, on train and val
     seed: int = 0
     split_seed: int = 0  # apart from `seed`, so that runs with several seeds share their test patients
-    memory: Literal["normal", "low"] = "normal"
-    loader: LoaderName = "auto"
-    precision: Precision = "auto"
-    backend: Literal["auto", "reference", "kernels"] = "auto"
-    device: str = "auto"
-    cuda_graph: bool = False
 
     def __post_init__(self) -> None:
-        self._at_least(epochs=1, batch_size=1, seed=0, split_seed=0)
+        self._at_least(seed=0, split_seed=0)
         require(self.seed < 2**63, f"seed must be below 2^63, not {self.seed}")
-        require(0 < self.lr < math.inf, f"lr must be above 0, not {self.lr}")
-        require(0 <= self.ema < 1, f"ema must be at least 0 and below 1, not {self.ema}")
+        require(self.source is not None or self.source_layout == PLAIN, "the source's table options need `--source`")
         for name, most in (("rotation", 180), ("crop", 0.9), ("jitter", 1)):
             require(0 <= getattr(self, name) <= most, f"{name} must be from 0 to {most}, not {getattr(self, name)}")
         fits = all(16 <= side <= MAX_IMAGE_SIDE for side in self.image_size or ())
@@ -54,9 +47,37 @@ class Settings:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Settings(DataSettings):
+    out: Path
+    backbone: str
+    epochs: int
+    batch_size: int
+    lr: float
+    pretrained: bool = True
+    ema: float = 0.0  # the decay, per step, of the averaged weights that are validated and kept; 0 is off
+    refit: bool = False  # once val has chosen the epochs, train again from the start, on train and val
+    memory: Literal["normal", "low"] = "normal"
+    loader: LoaderName = "auto"
+    precision: Precision = "auto"
+    backend: Literal["auto", "reference", "kernels"] = "auto"
+    device: str = "auto"
+    cuda_graph: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._at_least(epochs=1, batch_size=1)
+        require(0 < self.lr < math.inf, f"lr must be above 0, not {self.lr}")
+        require(0 <= self.ema < 1, f"ema must be at least 0 and below 1, not {self.ema}")
+
+    def record(self) -> dict[str, Any]:
+        """Without the paths: they can name a patient or a person, and a model gets passed on."""
+        private = ("manifest", "layout", "source", "source_layout", "cache_dir", "out")
+        return {name: value for name, value in vars(self).items() if name not in private}
+
+
+@dataclass(frozen=True, kw_only=True)
 class CdCLSettings(Settings):
     labels: tuple[str, ...]
-    source: Path | None = None
     backbone: str = "efficientnet_b3_pruned"
     image_size: tuple[int, int] | None = (512, 650)
     epochs: int = 50  # the paper gives no limit, only its patience
@@ -106,5 +127,6 @@ class OUCoViTSettings(Settings):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._at_least(warmup_epochs=1, lr_drop=1, rank=1, adapter_width=1)
+        require(self.source is None, "a source manifest is for CdCL")
         require(bool(self.continuous or self.binary), "name at least one continuous or binary label")
         require(self.final_lr is None or 0 < self.final_lr < math.inf, f"final_lr must be above 0, not {self.final_lr}")

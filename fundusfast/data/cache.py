@@ -1,0 +1,110 @@
+"""Decoded images on disk, so that a file is decoded once for all epochs and runs.
+
+An entry is one canvas, then its facts as JSON. It is named after the bytes of its file, in a folder named after the
+preprocessing, so it cannot be stale. It appears by a rename, so runs need no lock and a kill leaves no half.
+"""
+
+import contextlib
+import hashlib
+import json
+import logging
+import math
+import mmap
+import os
+import shutil
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import PIL
+
+from fundusfast.data.images import REVISION, Facts
+from fundusfast.data.preprocessing import Preprocessing
+
+logger = logging.getLogger("fundusfast")
+RESERVE = 1 << 30  # bytes of the disk that are never taken
+_ABANDONED = 24 * 3600  # seconds, after which a partial entry is a killed run's
+
+
+def digest_of(content: bytes | memoryview) -> str:
+    return hashlib.sha256(content).hexdigest()[:32]
+
+
+def open_cache(root: Path | None, preprocessing: Preprocessing) -> "ImageCache | None":
+    """Under `root`, or FUNDUSFAST_CACHE, or the user's cache folder. None if no private folder can be made there."""
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "fundusfast")
+    root = Path(root or os.environ.get("FUNDUSFAST_CACHE") or default).expanduser()
+    try:
+        return ImageCache(root, preprocessing)
+    except OSError as error:
+        logger.info("No image cache, so every epoch decodes the files: %s", error)
+        return None
+
+
+class ImageCache:
+    def __init__(self, root: Path, preprocessing: Preprocessing) -> None:
+        self.shape, self.size = preprocessing.shape, math.prod(preprocessing.shape)
+        self.whole = True  # every image offered is in it
+        user = os.getuid() if hasattr(os, "getuid") else None
+        key = repr((self.shape, preprocessing.crop_margins, preprocessing.prescale, REVISION, PIL.__version__, user))
+        self.folder = root / f"images-{self.shape[0]}x{self.shape[1]}-{digest_of(key.encode())[:12]}"
+        self.folder.mkdir(0o700, parents=True, exist_ok=True)
+        if user is not None:
+            if self.folder.lstat().st_uid == user:
+                self.folder.chmod(0o700)
+            if (status := self.folder.stat()).st_uid != user or status.st_mode & 0o077 or self.folder.is_symlink():
+                raise PermissionError(f"{self.folder} cannot be kept from other users")
+        (self.folder / "partial").mkdir(0o700, exist_ok=True)
+        for path in (self.folder / "partial").iterdir():
+            with contextlib.suppress(FileNotFoundError):  # another run has just finished it
+                if path.stat().st_mtime < time.time() - _ABANDONED:
+                    path.unlink()
+
+    def canvas(self, digest: str) -> np.ndarray | None:
+        """Mapped, not read, and unmapped with the array."""
+        entry = self._map(digest)
+        return None if entry is None else entry[: self.size].reshape(self.shape)
+
+    def verified(self, digest: str) -> tuple[str, Facts] | None:
+        """The digest of the canvas and its facts, unless the entry is absent or, as after a power cut, damaged."""
+        if (entry := self._map(digest)) is None:
+            return None
+        try:
+            pixels, box, eye, dark = json.loads(entry[self.size :].tobytes())
+        except (ValueError, TypeError):
+            return None
+        return (pixels, Facts(box and tuple(box), eye, dark)) if pixels == digest_of(entry[: self.size].data) else None
+
+    def store(self, digest: str, canvas: np.ndarray, pixels: str, facts: Facts, still_to_come: int) -> None:
+        """Stops for good once this image and those to come would take over half of the free space."""
+        if not self.whole:
+            return
+        try:
+            if (needed := (1 + still_to_come) * self.size) > (shutil.disk_usage(self.folder).free - RESERVE) / 2:
+                raise OSError(f"{needed / 2**30:.1f} GiB would take over half of the free space")
+            path = self._path(digest)
+            path.parent.mkdir(0o700, exist_ok=True)
+            handle, partial = tempfile.mkstemp(dir=self.folder / "partial")  # for its owner alone
+            try:
+                with os.fdopen(handle, "wb") as file:
+                    file.writelines([canvas.data, json.dumps([pixels, *facts]).encode()])
+                Path(partial).replace(path)
+            except OSError:
+                Path(partial).unlink(missing_ok=True)
+                raise
+        except OSError as error:
+            if self.whole:
+                self.whole = False
+                logger.info("Not caching in %s: %s. `--cache-dir` chooses another place", self.folder.parent, error)
+
+    def _path(self, digest: str) -> Path:
+        return self.folder / digest[:2] / digest
+
+    def _map(self, digest: str) -> np.ndarray | None:
+        try:
+            with self._path(digest).open("rb", buffering=0) as file:
+                entry = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+        except (OSError, ValueError):
+            return None
+        return entry if len(entry) > self.size else None

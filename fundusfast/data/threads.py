@@ -1,0 +1,37 @@
+"""Work on threads, a bounded way ahead of its reader. Pillow, hashlib and NumPy let go of the interpreter."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import torch
+
+Label = TypeVar("Label")
+Result = TypeVar("Result")
+
+
+def thread_count() -> int:
+    return min(16, torch.get_num_threads())
+
+
+def run_groups(
+    groups: Iterable[tuple[Label, Iterable[Callable[[], Result]]]], ahead: int
+) -> Iterator[tuple[Label, list[Result]]]:
+    """Each group's label and results, in order. Up to `ahead` later groups are under way meanwhile."""
+    pool = ThreadPoolExecutor(thread_count())
+    started: deque[tuple[Label, list[Any]]] = deque()
+
+    def oldest() -> tuple[Label, list[Result]]:
+        label, futures = started.popleft()
+        return label, [future.result() for future in futures]
+
+    try:
+        for label, jobs in groups:
+            started.append((label, [pool.submit(job) for job in jobs]))
+            if len(started) > ahead:
+                yield oldest()
+        while started:
+            yield oldest()
+    finally:
+        pool.shutdown(cancel_futures=True)
