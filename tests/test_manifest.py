@@ -32,6 +32,7 @@ def read(folder, text):
         'My study, 2024; "eyes"\n"exported\ntoday"\n\n' + CLEAN,
         "sep=;\r" + CLEAN.replace(",", ";").replace("\n", "\r"),
         CLEAN.replace("26.5", '"26,5"'),
+        CLEAN.replace("26.5,1", "２６．５,１").replace("right", "Ｒ").replace("AL", "ＡＬ"),
         CLEAN.replace(",", "\t").replace("26.5", "26,5"),
         CLEAN.replace("\n", ",\n").replace("HM,", "HM"),
         CLEAN.replace("\n", ",,\n").replace("image", ",image").replace("a/", ",a/"),

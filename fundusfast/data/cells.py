@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fundusfast.data.layout import FIELD, Term, plain, terms_of
+from fundusfast.data.layout import FIELD, NARROW, Term, plain, terms_of
 from fundusfast.data.problems import Problems
 from fundusfast.data.table import Table
 from fundusfast.errors import InputError, require
@@ -113,7 +113,8 @@ class Cells:
 
     def _column(self, header: str) -> pd.Series:
         if header not in self._stripped:
-            self._stripped[header] = self.table.cells[self._find(header)].str.strip()
+            column = self.table.cells[self._find(header)]
+            self._stripped[header] = pd.Series(map(str.strip, column.tolist()), column.index, object, column.name)
         return self._stripped[header]
 
     def _holds(self, term: Term) -> pd.Series:
@@ -125,7 +126,7 @@ class Cells:
             advice = f'; for a grade, give a test such as `--column "NAME={term.header}>0"`' if graded else ""
             self.refuse(bad, column, f"is not 0/1, yes/no or true/false{advice}")
             return values.mask(bad)
-        bound = _numbers(pd.Series([term.value])).item()
+        bound = _numbers(pd.Series([wanted])).item()
         if term.test in _ORDERS or (term.test == "==" and not np.isnan(bound)):
             require(not np.isnan(bound), f"the test {''.join(term)!r} must end in a number")
             values = self.numbers(term.header)
@@ -138,7 +139,7 @@ class Cells:
 def _by_value(column: pd.Series, function: Callable[[pd.Series], pd.Series]) -> pd.Series:
     """Works on each distinct text once: a label has few, however long its column."""
     codes, distinct = pd.factorize(column)
-    values = function(pd.Series(distinct, dtype=object)).to_numpy()
+    values = function(pd.Series(distinct, dtype=object).str.translate(NARROW)).to_numpy()
     return pd.Series(values[codes], column.index, dtype=values.dtype)
 
 
@@ -147,7 +148,7 @@ def _unmeasured(column: pd.Series) -> pd.Series:
 
 
 def _numbers(text: pd.Series) -> pd.Series:
-    values = pd.to_numeric(text.str.replace(",", ".").str.replace("−", "-"), errors="coerce").astype(float)
+    values = pd.to_numeric(text.str.replace(",", "."), errors="coerce").astype(float)
     return values.where(np.isfinite(values))
 
 

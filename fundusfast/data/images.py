@@ -13,6 +13,7 @@ from fundusfast.errors import InputError
 
 REVISION = 1  # in the cache's key. Raise it if any canvas or fact would now differ
 _DARK_LEVEL, _DARK_SHARE = 20, 0.98  # nearly black: this share of the picture is at most this level
+_SLACK = 1.05  # a JPEG may be decoded this much too small: that blurs no more than resampling at the right size
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -63,8 +64,8 @@ def _decode(encoded: bytes, preprocessing: Preprocessing) -> tuple[np.ndarray, F
         return top, left, (rows, columns) if turned else (columns, rows)
 
     def factor(box: Box) -> int:
-        """The most that the decoder may shrink the file, leaving this part at least as large as it ends."""
-        ratio = max(box[2] - box[0], box[3] - box[1]) / max(place(box)[2])
+        """The most that the decoder may shrink the file, leaving this part about as large as it ends, or larger."""
+        ratio = _SLACK * max(box[2] - box[0], box[3] - box[1]) / max(place(box)[2])
         return next((f for f in (8, 4, 2) if f <= min(ratio, width, height) and jpeg and preprocessing.prescale), 1)
 
     box = (0, 0, width, height)

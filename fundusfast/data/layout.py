@@ -9,6 +9,7 @@ from typing import NamedTuple
 from fundusfast.errors import require
 
 FIELD = re.compile(r"\{([^{}]+?)(?::0(\d{1,2})d?)?\}")  # in a pattern: {ID}, or {ID:06} to pad with zeros
+NARROW = {code + 0xFEE0: code for code in range(0x21, 0x7F)} | {ord("−"): ord("-")}  # as East Asian keyboards type
 _TEST = re.compile(r"(.+?)(>=|<=|==|>|<|~)(.+)")
 
 
@@ -57,5 +58,5 @@ def terms_of(where: str) -> list[Term]:
 
 
 def plain(header: str) -> str:
-    """Case, spacing and line breaks do not matter in a header."""
-    return " ".join(header.split()).casefold()
+    """Case, spacing, line breaks and full-width letters do not matter in a header or a word."""
+    return " ".join(header.translate(NARROW).split()).casefold()

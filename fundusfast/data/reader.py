@@ -127,7 +127,7 @@ class ManifestReader:
             column = cells.words(where, _SPLIT_WORDS, "train, val or test") if name == "split" else cells.text(where)
             if needed or (name == "image" and not self.row_per_patient) or (name == "split" and (column != "").any()):
                 cells.refuse(column == "", column, "is empty")
-            if name == "patient" and len(long := column[["E+" in cell for cell in column]]):
+            if name == "patient" and len(long := column[["E+" in cell for cell in column.tolist()]]):
                 rounded = long.str.fullmatch(r"\d([.,]\d+)?E\+\d+")
                 cells.refuse(rounded, long, "was rounded by a spreadsheet, so may stand for several patients")
             return column

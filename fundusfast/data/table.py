@@ -73,7 +73,7 @@ def _read_text(path: Path, names: set[str], encoding: str) -> Table:
         raise InputError(advice) from None
     except LookupError:
         raise InputError(f"there is no text encoding called {encoding!r}") from None
-    require("\0" not in text, advice)
+    require("\0" not in text, f"{advice}. It has NUL bytes, as UTF-16 or a damaged file does")
     lines = io.StringIO(text[: 1 << 20]).readlines()
     try:
         tops = {sep: list(islice(csv.reader(lines, delimiter=sep, skipinitialspace=True), TOP_ROWS)) for sep in ",;\t"}
