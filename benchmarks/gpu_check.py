@@ -25,6 +25,7 @@ from typing import Any
 
 ROOT = Path(__file__).resolve().parent.parent
 GROUPS = ("ops", "oucovit", "cdcl", "fuse")
+TESTS = ("tests/kernels", "tests/test_loaders.py")
 PYTEST = (sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-p", "no:benchmark", "--tb=short")
 DESCRIBE = "import json; from fundusfast.diagnostics.machine import *; print(json.dumps(describe(choose_device())))"
 
@@ -98,7 +99,7 @@ def check_everything(check: Check, on_gpu: bool, rehearse: bool) -> list[dict[st
     # Nothing is timed yet, so these share the machine; the warm-ups fill torch.compile's cache on disk.
     with ThreadPoolExecutor(8 if cores >= 8 else 1) as pool:
         jobs = [
-            pool.submit(check.test, "kernel tests", marked if rehearse else [*PYTEST, "tests/kernels", *workers], 0.6),
+            pool.submit(check.test, "kernel tests", marked if rehearse else [*PYTEST, *TESTS, *workers], 0.6),
             pool.submit(check.run, "doctor", [sys.executable, "-m", "fundusfast", "doctor"], 0.6),
         ]
         if sanitizer:
@@ -111,6 +112,13 @@ def check_everything(check: Check, on_gpu: bool, rehearse: bool) -> list[dict[st
             jobs.append(pool.submit(check.run, f"warm up {group}", benchmark(group, "--seconds", "0"), 0.6))
     for job in jobs:
         job.result()
+
+    loading = [sys.executable, "-m", "benchmarks.loading", "--wait", "--rounds", "1"]
+    loading += (
+        ["--size", "32", "32", "--backbone", "test_efficientnet", "--copies", "4"] if rehearse else ["--copies", "160"]
+    )
+    waits = json_lines(check.run("waiting for data", loading, 0.66))
+    check.steps["waiting for data"]["results"] = waits
 
     rows = []
     timed = [(group, []) for group in ("bandwidth", *groups)]

@@ -1,5 +1,6 @@
 """The commands, as a user runs them."""
 
+import hashlib
 import json
 import shutil
 from pathlib import Path
@@ -235,6 +236,18 @@ def stored_run(fixture, folder):
 @pytest.mark.parametrize("path", sorted((Path(__file__).parent / "fixtures").glob("*.json")), ids=lambda p: p.stem)
 def test_released_formats_still_open(path, tmp_path):
     torch.testing.assert_close(stored_run(read(path), tmp_path), torch.tensor(read(path)["outputs"]))
+
+
+def test_a_run_of_format_1_keeps_its_preprocessing_and_what_it_saw(tmp_path, capsys):
+    stored_run(read(Path(__file__).parent / "fixtures" / "format1-cdcl.json"), tmp_path)
+    preprocessing = ff.load(tmp_path).config.preprocessing
+    assert not preprocessing.crop_margins
+    assert not preprocessing.prescale
+    manifest = draw_diseases(tmp_path / "set", 3, wide=True)
+    digest = hashlib.sha256((tmp_path / "set/images/0000_left.jpg").read_bytes()).hexdigest()[:32]
+    (tmp_path / "splits.csv").write_text(f"image,patient,split,digest\nx.jpg,9,train,{digest}\n")
+    assert run("evaluate", tmp_path, manifest) == 0
+    assert "Left out 2 images" in capsys.readouterr().err
 
 
 def test_doctor_names_each_backend_and_why(capsys):

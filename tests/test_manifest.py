@@ -67,6 +67,7 @@ def test_files_as_people_save_them(tmp_path, text):
         ("image,patient,eye,AL,HM\na.jpg,1,L,26,1,0\nb.jpg,1,R,25,0,1", "row 2 has more cells"),
         (CLEAN.replace("26.5,1", "26,1,"), "more cells than the header.*line 2"),
         (CLEAN.replace("26.5", "x").replace("right", "y"), "row 3: eye 'y'.*\n.*row 2: AL 'x'"),
+        ("a/0.jpg,5,left,24,1\n" + CLEAN, "row 1 looks like data, but is above the header in row 2"),
         (CLEAN.replace("HM", "myopia"), "no column 'HM'"),
         (CLEAN.replace("HM", "AL"), "more than one column called 'AL'"),
         (CLEAN.replace("26.5", "26.5 mm"), r"row 2: AL '26.5 mm' is not a number"),

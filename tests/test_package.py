@@ -28,6 +28,10 @@ def test_imports_stay_light():
     assert not loaded_after("import fundusfast.cli.main") & {"torch", "pandas", "numpy"}
 
 
+def test_text_tables_and_ordinary_images_need_no_extra():
+    assert not loaded_after("import fundusfast.training.check") & {"openpyxl", "pydicom", "nvidia.dali"}
+
+
 def test_every_public_name_resolves():
     assert all(getattr(ff, name) for name in ff.__all__)
     assert not hasattr(ff, "nonesuch")
@@ -72,6 +76,7 @@ def test_gpu_check_rehearsal(tmp_path):
     results = json.loads((tmp_path / "r.json").read_text())
     assert {"device", "torch", "triton"} <= set(results["machine"])
     assert results["steps"]["kernel tests"]["passed"] > 10
+    assert "cache" in results["steps"]["waiting for data"]["results"][0]["share waiting"]
     assert {"fundusfast", "eager", "compiled"} <= set(results["benchmarks"][-1]["variants"])
 
 

@@ -34,10 +34,9 @@ def digest_of(content: bytes | memoryview) -> str:
 def open_cache(root: Path | None, preprocessing: Preprocessing) -> "ImageCache | None":
     """Under `root`, or FUNDUSFAST_CACHE, or the user's cache folder. None if no private folder can be made there."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "fundusfast")
-    root = Path(root or os.environ.get("FUNDUSFAST_CACHE") or default).expanduser()
     try:
-        return ImageCache(root, preprocessing)
-    except OSError as error:
+        return ImageCache(Path(root or os.environ.get("FUNDUSFAST_CACHE") or default).expanduser(), preprocessing)
+    except (OSError, RuntimeError) as error:  # the second, for a user with no home
         logger.info("No image cache, so every epoch decodes the files: %s", error)
         return None
 

@@ -33,7 +33,7 @@ def read_manifest(
     layout: Layout = PLAIN,
 ) -> Manifest:
     """Reads and validates a manifest. `needs` names the columns, beside `image`, that every row must fill."""
-    return ManifestReader(Path(path), layout, [*continuous, *binary]).settled(continuous, binary, needs)
+    return ManifestReader(path, layout, [*continuous, *binary]).settled(continuous, binary, needs)
 
 
 class ManifestReader:
@@ -43,7 +43,7 @@ class ManifestReader:
     """
 
     def __init__(
-        self, path: Path, layout: Layout, labels: Sequence[str] | None, problems: Problems | None = None
+        self, path: str | Path, layout: Layout, labels: Sequence[str] | None, problems: Problems | None = None
     ) -> None:
         names = [name.casefold() for name in labels or ()]
         require(len(set(names)) == len(names), f"a label is named twice in {labels}")
@@ -52,7 +52,7 @@ class ManifestReader:
         wheres = [where for name in (*COLUMNS, *self.places, *(labels or ())) for where in self._sides(name)]
         headers = {*wheres, *(term.header for where in wheres for term in terms_of(where))}
         self.problems = Problems() if problems is None else problems
-        self.cells = Cells(read_table(path, headers, layout), self.problems)
+        self.cells = Cells(read_table(Path(path), headers, layout), self.problems)
         self.row_per_patient = len({*self._sides("image")}) == 2
         require(not self.row_per_patient or not self._given("eye"), "with image.left and image.right, give no eye")
 

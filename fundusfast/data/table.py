@@ -42,6 +42,7 @@ def read_table(path: Path, wanted: Collection[str], layout: Layout = PLAIN) -> T
 
     rows = read_sheet(path, layout.sheet, TOP_ROWS, lambda top: _find_header(top, names)[0][0])
     _, header = _find_header(rows[:TOP_ROWS], names)
+    _refuse_data_above(path, rows[:TOP_ROWS], header)
     return _below_header(path, pd.DataFrame(rows[header:], dtype=object), header)
 
 
@@ -82,6 +83,7 @@ def _read_text(path: Path, names: set[str], encoding: str) -> Table:
     separator = max(tops, key=lambda sep: _find_header(tops[sep], names)[0])
     top, (_, header) = tops[separator], _find_header(tops[separator], names)
     require(any(cell.strip() for row in top for cell in row), f"{path} is empty")
+    _refuse_data_above(path, top, header)
     # Some programs end each row but the header with a separator.
     width = max(len(top[header]), min((len(row) for row in top[header + 1 :] if any(row)), default=0))
     options: dict[str, Any] = {"dtype": object, "na_filter": False, "skip_blank_lines": False, "skipinitialspace": True}
@@ -96,6 +98,18 @@ def _read_text(path: Path, names: set[str], encoding: str) -> Table:
     if '"' in text and header + len(cells) <= text.rstrip().count("\n"):
         _refuse_swallowed_rows(path, cells, header, separator)
     return _below_header(path, cells, header, separator == ";")
+
+
+def _refuse_data_above(path: Path, top: Sequence[Sequence[str]], header: int) -> None:
+    """Sorting a sheet can sink its header among the rows, and those above it must not pass for a title."""
+
+    def form(row: Sequence[str]) -> str:
+        return "".join("0" if any(map(str.isdigit, cell)) else "a" if cell.strip() else " " for cell in row).rstrip()
+
+    below = {*map(form, top[header + 1 :])}
+    for number, row in enumerate(top[:header], 1):
+        like_data = form(row) in below and "0" in form(row) and len({*row} - {""}) > 1
+        require(not like_data, f"{path}, row {number} looks like data, but is above the header in row {header + 1}")
 
 
 def _refuse_swallowed_rows(path: Path, cells: pd.DataFrame, header: int, separator: str) -> None:

@@ -103,10 +103,9 @@ def _counts(manifest: Manifest) -> pd.DataFrame:
 
 def _strips(cohort: Cohort, canvas: Preprocessing, pairing: bool) -> list[Strip]:
     """The first images of the first epoch, from the loader that training uses."""
-    train = cohort.manifest.split("train") or cohort.manifest
+    shown = cohort.manifest.where(cohort.manifest.rows["eye"] != "") if pairing else cohort.manifest
+    train = shown.split("train") or shown
     source, sampler = cohort.source or None, cohort.sampler(_SHOWN, canvas)
-    if pairing:
-        train = train.where(train.rows["eye"] != "")
     batch = next(iter(sampler.pairs(train, 0) if pairing else sampler.images(train, source, 0)))
     loader = Loader(canvas, torch.device("cpu"), cache=cohort.cache)
     mixup = None if source is None else CdCLSettings.mixup
