@@ -91,6 +91,11 @@ def test_labels_are_guessed_when_none_is_named(table, capsys):
     assert not list(Path().glob("*.png"))
 
 
+def test_a_source_with_the_ids_of_held_out_patients_is_pointed_out(table, capsys):
+    status, out = check(table, capsys, "--labels", "DR", "--source", draw_diseases(Path("source"), 8, wide=False))
+    assert (status, "has 2 patients with the ID of one in the target's val or test split" in out) == (0, True)
+
+
 def test_a_list_of_images_checks_out_but_cannot_train(table, capsys):
     status, out = check(table[["image"]], capsys)
     assert (status, "`train` would stop, as m.csv needs a split column" in out) == (0, True)

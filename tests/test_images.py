@@ -3,6 +3,7 @@
 import contextlib
 import io
 import struct
+import sys
 import zlib
 from dataclasses import replace
 
@@ -140,6 +141,12 @@ def test_dicom_laterality_must_agree_with_the_manifest(tmp_path, tag):
     assert len(check(tmp_path, files, "OD")) == len(check(tmp_path, files, "")) == 1
     with pytest.raises(InputError, match="row 2: IM0001 is given as the left eye, but its DICOM laterality is right"):
         check(tmp_path, files)
+
+
+def test_dicom_without_its_extra_says_what_to_install(monkeypatch):
+    monkeypatch.setitem(sys.modules, "pydicom", None)
+    with pytest.raises(InputError, match='needs the extra "dicom"'):
+        canvas(bytes(128) + b"DICM")
 
 
 def png_header(width, height):

@@ -94,6 +94,11 @@ def test_tests_make_binary_labels_and_keep_what_is_missing(tmp_path, where, expe
     np.testing.assert_array_equal(read(tmp_path, text, f"y={where}", binary=["y"]).labels["y"], expected)
 
 
+def test_a_comparison_drops_the_codes_for_unknown_from_a_continuous_label(tmp_path):
+    manifest = read(tmp_path, "image,years\na,999\nb,61\nc,\n", "age=years<150", continuous=["age"])
+    np.testing.assert_array_equal(manifest.labels["age"], [NAN, 61, NAN])
+
+
 def test_patients_are_grouped_by_their_id_and_not_by_file_name(tmp_path):
     rows = [f"{n:06}_00.jpg,{n // 3:05},60,M,{'LR'[n % 2]},{n % 2}" for n in range(60)]
     columns = "image=filename", "patient=ID", "eye=LR"
@@ -120,7 +125,8 @@ def test_another_encoding_is_an_option(tmp_path, encoding):
         ([*BOTH_EYES, "visit=date"], "no column 'date'"),
         (["image={No}.png"], "no column 'No' or 'AL'"),
         (["image=Age>1", "AL=Age"], "only a label"),
-        (["image=ID", "AL=Age>1"], "must be a column"),
+        (["image=ID", "AL=Age~1"], "must be a column"),
+        (["image=ID", "AL=Age>old"], "must end in a number"),
         (["image={L file}", "AL=Age"], r"row 3: \{L file\} is empty"),
     ],
 )

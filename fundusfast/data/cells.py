@@ -73,19 +73,12 @@ class Cells:
         return values.rename(column.name)
 
     def numbers(self, where: str) -> pd.Series:
-        require(self.has(where), f"a continuous label must be a column, not {where!r}")
-        column = self._column(where)
-        values = _by_value(column, _numbers)
-        if (commas := _by_value(column, lambda text: text.str.contains(",", regex=False)) & values.notna()).any():
-            points = _by_value(column, lambda text: text.str.contains(".", regex=False)) & values.notna()
-            if points.sum() > commas.sum():
-                self.refuse(commas, column, "has a comma, in a column of decimal points")
-            elif points.any():
-                self.refuse(points, column, "has a point, in a column of decimal commas")
-            elif not self.table.semicolons and column[commas].str.fullmatch(r"[-+−]?[1-9]\d{0,2},\d{3}").all():
-                self.refuse(commas, column, "may have a decimal comma or a thousands separator; write it with neither")
-        self.refuse(values.isna() & ~_unmeasured(column), column, "is not a number")
-        return values
+        """A column's numbers; with a comparison, only those that pass it."""
+        term, *others = self.terms(where)
+        simple = not others and (term.test in _ORDERS or self.has(where))
+        require(simple, f"a continuous label must be a column, or a comparison of one, not {where!r}")
+        values = self._measurements(term.header)
+        return values.where(_compare(term, values) == 1) if term.test else values
 
     def classes(self, where: str) -> pd.Series:
         """1 where any term holds, 0 where none does, and otherwise NaN."""
@@ -117,6 +110,20 @@ class Cells:
             self._stripped[header] = pd.Series(map(str.strip, column.tolist()), column.index, object, column.name)
         return self._stripped[header]
 
+    def _measurements(self, header: str) -> pd.Series:
+        column = self._column(header)
+        values = _by_value(column, _numbers)
+        if (commas := _by_value(column, lambda text: text.str.contains(",", regex=False)) & values.notna()).any():
+            points = _by_value(column, lambda text: text.str.contains(".", regex=False)) & values.notna()
+            if points.sum() > commas.sum():
+                self.refuse(commas, column, "has a comma, in a column of decimal points")
+            elif points.any():
+                self.refuse(points, column, "has a point, in a column of decimal commas")
+            elif not self.table.semicolons and column[commas].str.fullmatch(r"[-+−]?[1-9]\d{0,2},\d{3}").all():
+                self.refuse(commas, column, "may have a decimal comma or a thousands separator; write it with neither")
+        self.refuse(values.isna() & ~_unmeasured(column), column, "is not a number")
+        return values
+
     def _holds(self, term: Term) -> pd.Series:
         column, wanted = self._column(term.header), plain(term.value)
         if not term.test:
@@ -126,14 +133,20 @@ class Cells:
             advice = f'; for a grade, give a test such as `--column "NAME={term.header}>0"`' if graded else ""
             self.refuse(bad, column, f"is not 0/1, yes/no or true/false{advice}")
             return values.mask(bad)
-        bound = _numbers(pd.Series([wanted])).item()
-        if term.test in _ORDERS or (term.test == "==" and not np.isnan(bound)):
-            require(not np.isnan(bound), f"the test {''.join(term)!r} must end in a number")
-            values = self.numbers(term.header)
-            return _ORDERS.get(term.test, operator.eq)(values, bound).astype(float).where(values.notna())
+        if term.test in _ORDERS or (term.test == "==" and not np.isnan(_bound(term))):
+            return _compare(term, self._measurements(term.header))
         test = operator.contains if term.test == "~" else operator.eq
         holds = _by_value(column, lambda text: text.map(lambda cell: test(plain(cell), wanted)))
         return holds.astype(float).mask(_unmeasured(column))
+
+
+def _bound(term: Term) -> float:
+    return _numbers(pd.Series([plain(term.value)])).item()
+
+
+def _compare(term: Term, values: pd.Series) -> pd.Series:
+    require(not np.isnan(bound := _bound(term)), f"the test {''.join(term)!r} must end in a number")
+    return _ORDERS.get(term.test, operator.eq)(values, bound).astype(float).where(values.notna())
 
 
 def _by_value(column: pd.Series, function: Callable[[pd.Series], pd.Series]) -> pd.Series:

@@ -45,12 +45,22 @@ class Cohort:
             self.manifest = with_copies_together(self.manifest)
         check_copies(self.manifest, self.problems)
         if self.source is not None:
-            source, target = inspect_images(self.source, *options), self.manifest.rows
-            held_out = target[target["split"].isin(["val", "test"])]
-            leaks = source.of_patients_with({*held_out["digest"], *held_out["pixels"]})
-            if leaks.any():
-                logger.info("Left out %d source images of patients in the target's val or test split", leaks.sum())
-            self.source = source.where(~leaks)
+            self.source = self._without_held_out(inspect_images(self.source, *options))
+
+    def _without_held_out(self, source: Manifest) -> Manifest:
+        held_out = self.manifest.rows[self.manifest.rows["split"].isin(["val", "test"])]
+        leaks = source.of_patients_with({*held_out["digest"], *held_out["pixels"]})
+        if leaks.any():
+            logger.info("Left out %d source images of patients in the target's val or test split", leaks.sum())
+        source = source.where(~leaks)
+        # Unrelated sets both count their patients from 1, so a name alone proves nothing.
+        if namesakes := len({*source.rows["patient"]} & {*held_out["patient"]} - {""}):
+            doubt = (
+                f"has {namesakes} patients with the ID of one in the target's val or test split. If they are the same "
+                "people, keep them out of the source's train split"
+            )
+            self.problems.add(source.source, [0], lambda _: doubt, fatal=False)
+        return source
 
     def require_learnable(self) -> None:
         manifest, name = self.manifest, self.manifest.source
