@@ -16,7 +16,7 @@ from fundusfast.data.reader import ManifestReader, read_manifest
 from fundusfast.errors import InputError
 
 NAN = np.nan
-BY_PATIENT = "ID,Age,L file,R file,AL OS,AL OD\n007,50,a.jpg,,26,\n007,51,,b.jpg,,25\n8,60,c.jpg,d.jpg,24,23\n"
+BY_PATIENT = "ID,Age,L file,R file,AL OS,AL OD\n007,50,a.jpg,,26,\n007,51,N/A,b.jpg,,25\n8,60,c.jpg,d.jpg,24,23\n"
 BOTH_EYES = "patient=ID", "image.left=L file", "image.right=R file", "AL.left=AL OS", "AL.OD=al  od"
 
 
@@ -127,7 +127,7 @@ def test_another_encoding_is_an_option(tmp_path, encoding):
         (["image=Age>1", "AL=Age"], "only a label"),
         (["image=ID", "AL=Age~1"], "must be a column"),
         (["image=ID", "AL=Age>old"], "must end in a number"),
-        (["image={L file}", "AL=Age"], r"row 3: \{L file\} is empty"),
+        (["image={R file}", "AL=Age"], r"row 2: \{R file\} is empty"),
     ],
 )
 def test_bad_layouts_say_why(tmp_path, columns, message):

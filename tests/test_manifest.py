@@ -75,6 +75,7 @@ def test_files_as_people_save_them(tmp_path, text):
         (CLEAN.replace("26.5", "26,5"), "line 2"),
         ("\n" + CLEAN.replace(",0\n", ",2\n"), "row 4: HM '2' is not 0/1"),
         (CLEAN.replace("right", "both"), "row 3: eye 'both'"),
+        (CLEAN.replace(",7,", ",NA,"), "row 4: patient 'NA' stands for an empty cell"),
         (CLEAN.replace(",7,", ",,"), "row 4: patient is empty"),
         (CLEAN.replace("a/3", "a/../a/1"), "row 4: image .* is listed in an earlier row"),
     ],
@@ -115,6 +116,11 @@ def test_a_patient_in_two_splits_is_refused(tmp_path):
     check_patients(manifest, problems := Problems())
     with pytest.raises(InputError, match="row 3: patient '1' is in test here and in train in row 2"):
         problems.settle()
+
+
+def test_a_name_in_two_cases_is_pointed_out(tmp_path):
+    check_patients(cohort(tmp_path, [("P1", "L", 24, 0), ("p1", "R", 24, 0)]), problems := Problems())
+    assert "row 3: patient 'p1' differs only in case from that of row 2" in problems.lines(fatal=False)[0]
 
 
 @given(st.lists(st.tuples(st.integers(0, 3), st.sampled_from("LR"), st.integers(0, 1)), min_size=1, max_size=20))

@@ -14,7 +14,8 @@ from fundusfast.data.table import Table
 from fundusfast.errors import InputError, require
 
 _BINARY_WORDS = {"yes": "1", "y": "1", "true": "1", "no": "0", "n": "0", "false": "0"}
-_NOT_MEASURED = ("", "na", "n/a", "#n/a", "nan", "null")
+NOT_KNOWN = ("NA", "N/A", "#N/A", "NaN", "NULL", "n/a", "nan", "null")  # as programs write an empty cell
+_NOT_MEASURED = {"", *map(str.casefold, NOT_KNOWN)}
 _ORDERS = {">": operator.gt, ">=": operator.ge, "<": operator.lt, "<=": operator.le}
 
 

@@ -36,7 +36,7 @@ def with_copies_together(manifest: Manifest) -> Manifest:
 
 
 def check_patients(manifest: Manifest, problems: Problems) -> None:
-    """A patient in two splits is an error. An eye given twice in a visit is a warning."""
+    """A patient in two splits is an error. An eye given twice in a visit, or a name in two cases, is a warning."""
     known = manifest.where(manifest.rows["patient"] != "")
     strays = _beside_first(known.where(known.rows["split"].isin(SPLITS)), ["patient"], "split")
     strays.report(
@@ -46,6 +46,17 @@ def check_patients(manifest: Manifest, problems: Problems) -> None:
             f"patient {row['patient']!r} is in {row['split']} here and in {row['first_split']} in row "
             f"{row['first_row']}. Keep each patient in one split, or drop the split column"
         ),
+    )
+    folded = known.with_column("folded", [name.casefold() for name in known.rows["patient"].tolist()])
+    alike = _beside_first(folded, ["folded"], "patient")
+    alike.report(
+        problems,
+        ~alike.rows["patient"].duplicated(),
+        lambda row: (
+            f"patient {row['patient']!r} differs only in case from that of row {row['first_row']}, "
+            "and counts as another person"
+        ),
+        fatal=False,
     )
     again = _beside_first(known.where(known.rows["eye"].isin(EYES)), ["patient", "visit", "eye"], "row")
     advice = "Both are used" + ("" if manifest.has("visit") else "; a visit column would tell visits apart")

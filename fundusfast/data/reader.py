@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from fundusfast.data.cells import Cells
+from fundusfast.data.cells import NOT_KNOWN, Cells
 from fundusfast.data.layout import PLAIN, Layout, plain, terms_of
 from fundusfast.data.manifest import COLUMNS, EYE_WORDS, EYES, Manifest
 from fundusfast.data.problems import Problems
@@ -125,12 +125,14 @@ class ManifestReader:
 
         def read(where: str) -> pd.Series:
             column = cells.words(where, _SPLIT_WORDS, "train, val or test") if name == "split" else cells.text(where)
+            unknown = column.isin(NOT_KNOWN)
             if needed or (name == "image" and not self.row_per_patient) or (name == "split" and (column != "").any()):
                 cells.refuse(column == "", column, "is empty")
+                cells.refuse(unknown, column, "stands for an empty cell")
             if name == "patient" and len(long := column[["E+" in cell for cell in column.tolist()]]):
                 rounded = long.str.fullmatch(r"\d([.,]\d+)?E\+\d+")
                 cells.refuse(rounded, long, "was rounded by a spreadsheet, so may stand for several patients")
-            return column
+            return column.mask(unknown, "")
 
         return _both(read, self._sides(name))
 
