@@ -34,7 +34,8 @@ from fundusfast.data.synthetic import draw_diseases
 from fundusfast.diagnostics.machine import choose_device, choose_dtype
 from fundusfast.models import CdCL
 from fundusfast.training.method import Stage, bce
-from fundusfast.training.step import Step
+from fundusfast.training.step import Step, Through
+from fundusfast.training.team import Team
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 AUGMENTATION = Augmentation(rotation=180, flip=True, crop=0.05, jitter=0.3)
@@ -143,8 +144,9 @@ def wait(paths, canvas, batch_size, folder, rounds, backbone):
     model = CdCL(backbone, 3, pretrained=False).to(device)
     labels = [torch.zeros(2 * batch_size, 3, device=device)]
     optimizer = torch.optim.SGD(model.parameters(), 1e-3, momentum=0.95, fused=True)
-    stage = Stage("", 1, optimizer, float, lambda images, labels: bce(model(torch.cat(images)), labels[0]))
-    step = Step(stage, device, choose_dtype("auto", device), False)
+    stage = Stage("", 1, optimizer, float, len, lambda images, labels, n: bce(model(torch.cat(images)), labels[0]) / n)
+    count = torch.tensor(labels[0].numel(), device=device)
+    step = Step(stage, Through(model), Team(device), choose_dtype("auto", device), False)
     epoch = Sampler(batch_size, 0, AUGMENTATION, canvas).images(manifest, manifest, 0)
 
     def loaded(name, cache=None):
@@ -157,7 +159,7 @@ def wait(paths, canvas, batch_size, folder, rounds, backbone):
     for _ in range(1 + rounds):
         for name, batches in variants.items():
             start = time.perf_counter()
-            sum(step(images, labels, 1e-4) for images in batches()).item()
+            sum(step(images, labels, count, 1e-4) for images in batches()).item()
             seconds[name].append(time.perf_counter() - start)
     ms = {name: 1e3 * statistics.median(times[1:]) / len(epoch) for name, times in seconds.items()}
     return {"ms a step": ms, "share waiting": {name: 1 - ms["ready"] / ms[name] for name in list(ms)[1:]}}

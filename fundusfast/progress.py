@@ -1,9 +1,15 @@
 """Progress bars. They go to stderr, and only when it is a terminal."""
 
+import os
 from collections.abc import Iterable
 from typing import TypeVar
 
 Item = TypeVar("Item")
+
+
+def speaks() -> bool:
+    """Of the processes that torchrun starts, only the first does."""
+    return os.environ.get("RANK", "0") == "0"
 
 
 def track(items: Iterable[Item], description: str, total: int) -> Iterable[Item]:
@@ -11,6 +17,6 @@ def track(items: Iterable[Item], description: str, total: int) -> Iterable[Item]
     from rich.console import Console
 
     console = Console(stderr=True)
-    if not console.is_terminal:
+    if not (console.is_terminal and speaks()):
         return items
     return progress.track(items, description, total, console=console, transient=True)

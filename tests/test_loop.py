@@ -8,6 +8,7 @@ from fundusfast.data.synthetic import draw_diseases
 from fundusfast.training.cdcl import CdCLMethod
 from fundusfast.training.loop import Trainer
 from fundusfast.training.settings import CdCLSettings
+from fundusfast.training.team import Team
 from fundusfast.training.weights import MovingAverage
 
 
@@ -16,6 +17,11 @@ def method(tmp_path):
     options = {"backbone": "test_efficientnet", "pretrained": False, "image_size": (32, 32), "patience": 2}
     manifest, source = (draw_diseases(tmp_path / str(wide), 10, wide) for wide in (True, False))
     return CdCLMethod(CdCLSettings(manifest=manifest, source=source, out=tmp_path, labels=("DR", "AMD"), **options))
+
+
+def trainer_of(method, ema):
+    cpu = torch.device("cpu")
+    return Trainer(method, Loader(method.config.preprocessing, cpu), Team(cpu), torch.float32, ema)
 
 
 @pytest.mark.parametrize("ema", [0, 0.9])
@@ -27,7 +33,7 @@ def test_stops_when_patience_ends_and_keeps_the_best_epoch(method, ema):
         return next(qualities)
 
     method.quality = quality
-    Trainer(method, Loader(method.config.preprocessing, torch.device("cpu")), torch.float32, ema).fit()
+    trainer_of(method, ema).fit()
     assert len(states) == 4
     torch.testing.assert_close(method.model.state_dict(), states[1], rtol=0, atol=0)
 
@@ -35,16 +41,16 @@ def test_stops_when_patience_ends_and_keeps_the_best_epoch(method, ema):
 @pytest.mark.parametrize("ema", [0, 0.9])
 def test_refit_is_a_fresh_run_on_train_and_val_for_the_epochs_kept(method, ema):
     method.model.eval().train = lambda _=True: None  # no dropout, so that two runs can be equal
-    method.batches, loader = (
-        lambda _, own=method.batches: own(0),
-        Loader(method.config.preprocessing, torch.device("cpu")),
-    )
+    method.batches = lambda _, own=method.batches: own(0)
     start, whole, qualities = copy.deepcopy(method.model.state_dict()), method.manifest, iter([1, 2, 0, 0] * 2)
     method.quality = lambda _: next(qualities)
-    trainer = Trainer(method, loader, torch.float32, ema)
+    trainer = trainer_of(method, ema)
     trainer.fit()
     trainer.refit()
-    assert [(row["stage"], row["epoch"]) for row in trainer.history[4:]] == [("refit train", 1), ("refit train", 2)]
+    assert [(row["stage"], row["epoch"]) for row in trainer.progress.history[4:]] == [
+        ("refit train", 1),
+        ("refit train", 2),
+    ]
     assert method.manifest is whole
     refitted = copy.deepcopy(method.model.state_dict())
 
@@ -52,7 +58,7 @@ def test_refit_is_a_fresh_run_on_train_and_val_for_the_epochs_kept(method, ema):
     method.manifest = whole.with_column(
         "split", whole.rows["split"].map({"val": "train", "test": "val"}).fillna("train")
     )
-    Trainer(method, loader, torch.float32, ema).fit()
+    trainer_of(method, ema).fit()
     torch.testing.assert_close(refitted, method.model.state_dict(), rtol=0, atol=0)
 
 
@@ -73,7 +79,9 @@ def test_cdcl_loss_is_twice_the_targets_plus_the_mixups(method):
     labels[0][0, 0] = torch.nan
     target, mixed = (method.model.eval()(x).flatten()[1:].sigmoid() for x in images)
     expected = -2 * target.log().mean() - (0.7 * mixed.log() + 0.3 * (1 - mixed).log()).mean()
-    torch.testing.assert_close(next(method.stages(None)).loss(images, labels), expected)
+    stage = next(method.stages(None))
+    counts = torch.tensor(stage.counts([part.numpy() for part in labels]))
+    torch.testing.assert_close(stage.loss(images, labels, counts), expected)
 
 
 def test_moving_average_starts_by_weighing_each_step_as_its_number():

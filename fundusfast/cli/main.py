@@ -7,6 +7,7 @@ from typer import Typer
 
 from fundusfast.cli import check, demo, diagnose, train, use
 from fundusfast.errors import FundusfastError
+from fundusfast.progress import speaks
 
 app = Typer(
     help="Train and use CdCL and OU-CoViT on retinal images.",
@@ -22,7 +23,7 @@ for command in (check.check, use.evaluate, use.predict, demo.demo, diagnose.doct
 def main() -> None:
     logger = logging.getLogger("fundusfast")
     logger.handlers = [logging.StreamHandler()]
-    logger.setLevel(logging.INFO)
+    logger.setLevel(logging.INFO if speaks() else logging.ERROR)
     logger.propagate = False
     try:
         app(prog_name="fundusfast")

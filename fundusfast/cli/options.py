@@ -55,7 +55,7 @@ Jitter = Annotated[float | None, _augmentation(help="Change brightness, contrast
 _machine = partial(Option, rich_help_panel="Machine")
 Device = Annotated[str, _machine(help="auto, cpu, cuda or cuda:N.")]
 Loader = Annotated[settings.LoaderName, _machine(help="auto: DALI only to train on a GPU with no cache.")]
-Precision = Annotated[settings.Precision, _machine(help="auto: bf16 where the hardware has it, else fp32.")]
+Precision = Annotated[settings.Precision, _machine(help="auto: bf16 where the hardware has it; fp16 on a T4 or V100.")]
 
 
 def names(given: str | list[str] | None) -> tuple[str, ...]:

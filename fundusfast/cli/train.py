@@ -6,7 +6,9 @@ from typing import Annotated, Any, Literal
 from typer import Option, Typer
 
 from fundusfast.cli import options as shared
+from fundusfast.cli.config_file import Config
 from fundusfast.cli.output import print_metrics, say
+from fundusfast.progress import speaks
 from fundusfast.training.settings import CdCLSettings, OUCoViTSettings, Settings
 
 app = Typer(help="Train a model, and write a run folder.", no_args_is_help=True)
@@ -20,6 +22,13 @@ Pretrained = Annotated[bool, Option(help="Start from the backbone's published we
 Ema = Annotated[float, Option(help="Keep a moving average of the weights, with this decay a step; 0 is off.")]
 Refit = Annotated[bool, Option(help="Then train again on train and val together, for the epochs that val chose.")]
 CudaGraph = Annotated[bool, Option(help="On a GPU, replay each step as one graph.", rich_help_panel="Machine")]
+MicroBatch = Annotated[
+    int | None,
+    Option(help="Take each batch this many at a time, and accumulate the gradients.", rich_help_panel="Machine"),
+]
+Patience = Annotated[int | None, Option(help="End a stage after this many epochs with no better validation.")]
+Resume = Annotated[bool, Option(help="Go on with the run in --out, if there is one.")]
+TensorBoard = Annotated[bool, Option(help="Log each epoch in the run folder, for TensorBoard.")]
 Memory = Annotated[
     Literal["normal", "low"], Option(help="low: recompute each block in backward.", rich_help_panel="Machine")
 ]
@@ -45,7 +54,7 @@ def cdcl(
         int, Option(help="Target images a step; as many mixups join them.")
     ] = CdCLSettings.batch_size,
     lr: Rate = CdCLSettings.lr,
-    patience: Annotated[int, Option(help="Stop after this many epochs with no better mAP.")] = CdCLSettings.patience,
+    patience: Patience = CdCLSettings.patience,
     ratio: Annotated[float, _method("Pooling ratio r: 3 for wide-field, 4 for ultra-wide.")] = CdCLSettings.ratio,
     mixup: Annotated[float, _method("The target image's share of a mixup.")] = CdCLSettings.mixup,
     scale_bias_correction: Annotated[bool, _method("Classify the corrected local features.")] = True,
@@ -79,6 +88,10 @@ def cdcl(
     backend: Backend = Settings.backend,
     device: shared.Device = Settings.device,
     cuda_graph: CudaGraph = Settings.cuda_graph,
+    micro_batch: MicroBatch = None,
+    resume: Resume = Settings.resume,
+    tensorboard: TensorBoard = Settings.tensorboard,
+    config: Config = None,
 ) -> None:
     """Recognise diseases in wide-field images, with help from ordinary fundus photos."""
     _train(CdCLSettings, locals())
@@ -98,6 +111,7 @@ def oucovit(
     lr: Rate = OUCoViTSettings.lr,
     final_lr: Annotated[float | None, Option(help="Learning rate after the warm-up.", show_default="--lr")] = None,
     lr_drop: Annotated[int, Option(help="Each stage's rate is a tenth after this epoch.")] = OUCoViTSettings.lr_drop,
+    patience: Patience = OUCoViTSettings.patience,
     rank: Annotated[int, _method("LoRA's rank.")] = OUCoViTSettings.rank,
     alpha: Annotated[float | None, _method("LoRA's scale is alpha / rank; 1 if not given.")] = None,
     targets: Annotated[str, _method("Where LoRA goes: any of q, k, v, o.")] = ",".join(OUCoViTSettings.targets),
@@ -133,16 +147,21 @@ def oucovit(
     backend: Backend = Settings.backend,
     device: shared.Device = Settings.device,
     cuda_graph: CudaGraph = Settings.cuda_graph,
+    micro_batch: MicroBatch = None,
+    resume: Resume = Settings.resume,
+    tensorboard: TensorBoard = Settings.tensorboard,
+    config: Config = None,
 ) -> None:
     """Predict continuous and binary scores from both eyes."""
     _train(OUCoViTSettings, locals())
 
 
 def _train(kind: type[CdCLSettings | OUCoViTSettings], options: dict[str, Any]) -> None:
-    settings = kind(**shared.parsed(options))
+    settings = kind(**shared.parsed({name: value for name, value in options.items() if name != "config"}))
     from fundusfast.training.run import train
 
     metrics = train(settings)
-    split = "test" if "test" in metrics else "val"
-    print_metrics(f"{split} split", metrics[split])
-    say(f"Wrote {settings.out}")
+    if speaks():
+        split = "test" if "test" in metrics else "val"
+        print_metrics(f"{split} split", metrics[split])
+        say(f"The run is in {settings.out}")

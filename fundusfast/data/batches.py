@@ -16,6 +16,18 @@ class Batch:
     streams: list[Views]
     labels: list[np.ndarray]
 
+    def parts(self, rank: int, processes: int, most: int | None) -> list["Batch"]:
+        """One process's share, in pieces of up to `most` samples. The first is the largest."""
+        share = np.arange(rank, len(self.labels[0]), processes)
+        if not len(share):  # each process must take part in a step; with no labels, it adds nothing
+            stand_in = self._take(np.arange(1))
+            return [Batch(stand_in.streams, [np.full_like(part, np.nan) for part in stand_in.labels])]
+        return [self._take(share[i : i + (most or len(share))]) for i in range(0, len(share), most or len(share))]
+
+    def _take(self, samples: np.ndarray) -> "Batch":
+        streams = [Views([s.files[i] for i in samples], s.warp[samples], s.colour[samples]) for s in self.streams]
+        return Batch(streams, [part[samples] for part in self.labels])
+
 
 @dataclass(frozen=True)
 class Epoch:

@@ -1,5 +1,6 @@
 """Work on threads, a bounded way ahead of its reader. Pillow, hashlib and NumPy let go of the interpreter."""
 
+import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +13,9 @@ Result = TypeVar("Result")
 
 
 def thread_count() -> int:
-    return min(16, torch.get_num_threads())
+    """torchrun leaves each process one thread of PyTorch's, but a share of the cores."""
+    share = (os.cpu_count() or 1) // int(os.environ["LOCAL_WORLD_SIZE"]) if "LOCAL_WORLD_SIZE" in os.environ else 1
+    return min(16, max(share, torch.get_num_threads()))
 
 
 def run_groups(

@@ -23,14 +23,14 @@ def choose_device(name: str = "auto") -> torch.device:
 
 
 def choose_dtype(precision: str, device: torch.device) -> torch.dtype:
-    """Automatic precision is bfloat16 where the hardware multiplies it, and float32 elsewhere."""
+    """Automatic precision is bfloat16 where the hardware multiplies it, float16 on older tensor cores, else float32."""
     require(precision in ("auto", *DTYPES), f"precision must be auto, fp32, bf16 or fp16, not {precision!r}")
     if precision != "auto":
         return DTYPES[precision]
     if device.type == "cuda":
-        native = torch.cuda.get_device_capability(device)[0] >= 8
-    else:
-        native = any(torch.cpu.get_capabilities().get(flag) for flag in ("avx512_bf16", "amx_bf16"))
+        major, _ = torch.cuda.get_device_capability(device)
+        return torch.bfloat16 if major >= 8 else torch.float16 if major == 7 else torch.float32
+    native = any(torch.cpu.get_capabilities().get(flag) for flag in ("avx512_bf16", "amx_bf16"))
     return torch.bfloat16 if native else torch.float32
 
 

@@ -13,7 +13,7 @@ from fundusfast.diagnostics import samples
 from fundusfast.evaluation.metrics import Metrics, mean_of
 from fundusfast.models import CdCL
 from fundusfast.training.config import RunConfig
-from fundusfast.training.method import Method, Stage, bce
+from fundusfast.training.method import Method, Stage, bce, measured_count
 from fundusfast.training.settings import CdCLSettings
 
 
@@ -22,7 +22,7 @@ class CdCLMethod(Method):
         self.settings = settings
         self.read_tables(settings, [], settings.labels)
         self.mixup = None if settings.source is None else settings.mixup
-        self.images_per_step = settings.batch_size * (1 if settings.source is None else 2)
+        self.streams = 1 if settings.source is None else 2
 
         names = ("ratio", "scale_bias_correction", "global_branch", "average_flips")
         options: dict[str, Any] = {name: getattr(settings, name) for name in names}
@@ -41,12 +41,18 @@ class CdCLMethod(Method):
             return top * (0.01 + 0.99 * (1 + math.cos(math.pi * done / epochs)) / 2)
 
         optimizer = torch.optim.SGD(self.model.parameters(), top, momentum=0.95, weight_decay=1e-4, fused=True)
-        yield Stage("train", epochs, optimizer, cosine, self._loss, self.settings.patience)
+        yield Stage("train", epochs, optimizer, cosine, self._counts, self._loss, self.settings.patience)
 
-    def _loss(self, images: list[Tensor], labels: list[Tensor]) -> Tensor:
+    def _counts(self, labels: list[np.ndarray]) -> list[int]:
+        """A mixup has a label where both of its images do."""
+        return [measured_count(labels[0]), measured_count(labels[0] + labels[-1])]
+
+    def _loss(self, images: list[Tensor], labels: list[Tensor], counts: Tensor) -> Tensor:
         logits = self.model(torch.cat(images)).chunk(len(images))
-        loss = 2 * bce(logits[0], labels[0])
-        return loss if self.mixup is None else loss + bce(logits[1], torch.lerp(labels[1], labels[0], self.mixup))
+        loss = 2 * bce(logits[0], labels[0]) / counts[0]
+        if self.mixup is None:
+            return loss
+        return loss + bce(logits[1], torch.lerp(labels[1], labels[0], self.mixup)) / counts[1]
 
     def quality(self, metrics: Metrics) -> float:
         """mAP, or minus the cross entropy if no validation label has both classes."""

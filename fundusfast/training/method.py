@@ -28,7 +28,10 @@ class Stage:
     epochs: int
     optimizer: torch.optim.Optimizer
     lr: Callable[[float], float]  # of the epochs done in this stage, with their fraction
-    loss: Callable[[list[Tensor], list[Tensor]], Tensor]  # of a batch's images and labels
+    # A loss is a sum of means. So that the parts of a batch add up to it, `counts` gives each mean's divisor from the
+    # whole batch's labels, and `loss` takes a part's images and labels, and those divisors.
+    counts: Callable[[list[np.ndarray]], Sequence[int]]
+    loss: Callable[[list[Tensor], list[Tensor], Tensor], Tensor]
     patience: int | None = None
 
 
@@ -40,7 +43,7 @@ class Method(ABC):
     model: nn.Module
     config: RunConfig
     mixup: float | None = None
-    images_per_step: int
+    streams: int  # images in each of a batch's samples
 
     def read_tables(
         self, settings: Settings, continuous: Sequence[str], binary: Sequence[str], needs: Sequence[str] = ()
@@ -87,11 +90,14 @@ class Method(ABC):
         """Calls of the ops that this run relies on, to check on a GPU before the first step."""
 
 
-def measured_mean(loss: Callable[..., Tensor], predicted: Tensor, labels: Tensor) -> Tensor:
-    """The mean of an elementwise loss over the labels that are not NaN."""
-    seen = ~labels.isnan()
-    return (loss(predicted.float(), labels.nan_to_num(), reduction="none") * seen).sum() / seen.sum().clamp_min(1)
+def measured_count(labels: np.ndarray) -> int:
+    return int((~np.isnan(labels)).sum())
+
+
+def measured_sum(loss: Callable[..., Tensor], predicted: Tensor, labels: Tensor) -> Tensor:
+    """The sum of an elementwise loss over the labels that are not NaN."""
+    return (loss(predicted.float(), labels.nan_to_num(), reduction="none") * ~labels.isnan()).sum()
 
 
 def bce(logit: Tensor, labels: Tensor) -> Tensor:
-    return measured_mean(F.binary_cross_entropy_with_logits, logit, labels)
+    return measured_sum(F.binary_cross_entropy_with_logits, logit, labels)

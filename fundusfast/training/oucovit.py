@@ -21,7 +21,7 @@ from fundusfast.evaluation.metrics import Metrics
 from fundusfast.models import OUCoViT
 from fundusfast.nn import CopulaLoss
 from fundusfast.training.config import RunConfig
-from fundusfast.training.method import Method, Stage, bce, measured_mean
+from fundusfast.training.method import Method, Stage, bce, measured_count, measured_sum
 from fundusfast.training.settings import OUCoViTSettings
 
 logger = logging.getLogger("fundusfast")
@@ -30,12 +30,12 @@ MAX_COLUMNS_WITH_ERRORS = 16  # standard errors take a backward pass for each en
 
 class OUCoViTMethod(Method):
     model: OUCoViT
+    streams = 2
 
     def __init__(self, settings: OUCoViTSettings) -> None:
         self.settings = settings
         continuous, binary = list(settings.continuous), list(settings.binary)
         self.read_tables(settings, continuous, binary, needs=("patient", "eye"))
-        self.images_per_step = 2 * settings.batch_size
 
         names = ("rank", "alpha", "targets", "lora_dropout", "adapter_width", "image_size")
         options: dict[str, Any] = {name: getattr(settings, name) for name in names}
@@ -73,15 +73,22 @@ class OUCoViTMethod(Method):
 
     def stages(self, validate: Callable[[], np.ndarray]) -> Iterator[Stage]:
         settings = self.settings
-        yield self._stage("warm-up", settings.warmup_epochs, settings.lr, self._empirical_loss)
+        empirical = (lambda labels: [*map(measured_count, labels)]), self._empirical_loss
+        yield self._stage("warm-up", settings.warmup_epochs, settings.lr, *empirical)
         lr = settings.final_lr or settings.lr
         if settings.copula == "none":
-            yield self._stage("no copula", settings.epochs, lr, self._empirical_loss)
+            yield self._stage("no copula", settings.epochs, lr, *empirical)
             return
-        fit = self._fit(validate(), settings.copula, "Copula of the loss", with_errors=False)
-        self.config = replace(self.config, sigma=fit.sigma.tolist(), gamma=fit.gamma.tolist())
-        copula = CopulaLoss(fit.sigma, fit.gamma).to(self.model.label_std.device)
-        yield self._stage("copula", settings.epochs, lr, lambda images, labels: copula(*self.model(*images), *labels))
+        if self.config.sigma is None:  # a resumed run may have them
+            fit = self._fit(validate(), settings.copula, "Copula of the loss", with_errors=False)
+            self.config = replace(self.config, sigma=fit.sigma.tolist(), gamma=fit.gamma.tolist())
+        sigma, gamma = (torch.tensor(values, dtype=torch.float64) for values in (self.config.sigma, self.config.gamma))
+        copula = CopulaLoss(sigma, gamma, reduction="sum").to(self.model.label_std.device)
+
+        def loss(images: list[Tensor], labels: list[Tensor], patients: Tensor) -> Tensor:
+            return copula(*self.model(*images), *labels) / patients[0]
+
+        yield self._stage("copula", settings.epochs, lr, lambda labels: [len(labels[0])], loss)
 
     def fit_joint(self, outputs: np.ndarray) -> dict[str, Any] | None:
         """Always by likelihood, and afresh: the last stage has changed the residuals."""
@@ -106,14 +113,15 @@ class OUCoViTMethod(Method):
         logger.info("%s, over %s: sigma %s, gamma\n%s", title, ", ".join(order), sigma, gamma)
         return fit
 
-    def _stage(self, name: str, epochs: int, lr: float, loss: Callable[..., Tensor]) -> Stage:
+    def _stage(self, name: str, epochs: int, lr: float, counts: Callable[..., Any], loss: Callable[..., Any]) -> Stage:
         optimizer = torch.optim.Adam([p for p in self.model.parameters() if p.requires_grad], lr, fused=True)
-        return Stage(name, epochs, optimizer, lambda done: lr if done < self.settings.lr_drop else lr / 10, loss)
+        drop, patience = self.settings.lr_drop, self.settings.patience
+        return Stage(name, epochs, optimizer, lambda done: lr if done < drop else lr / 10, counts, loss, patience)
 
-    def _empirical_loss(self, images: list[Tensor], labels: list[Tensor]) -> Tensor:
+    def _empirical_loss(self, images: list[Tensor], labels: list[Tensor], counts: Tensor) -> Tensor:
         mean, logit = self.model(*images)
         std = self.model.label_std.repeat(2)
-        return measured_mean(F.mse_loss, mean / std, labels[0] / std) + bce(logit, labels[1])
+        return measured_sum(F.mse_loss, mean / std, labels[0] / std) / counts[0] + bce(logit, labels[1]) / counts[1]
 
     def quality(self, metrics: Metrics) -> float:
         """Minus the sum of each label's standardised MSE or cross entropy."""

@@ -1,42 +1,61 @@
-"""Run folders: claiming one, writing the model into it, and loading it again."""
+"""Run folders: writing into one, and loading its model again."""
 
 import json
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import safetensors.torch
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
 from torch import nn
 
 from fundusfast.data.manifest import Manifest
 from fundusfast.data.table import read_table, write_table
-from fundusfast.errors import InputError, require
+from fundusfast.errors import InputError, TrainingError, require
 from fundusfast.models import CdCL, OUCoViT
 from fundusfast.training.config import RunConfig, read_config
 
 MODELS: dict[str, Any] = {"cdcl": CdCL, "oucovit": OUCoViT}
+CHECKPOINT, LOCK = "checkpoint.pt", ".lock"
 _DIGESTS = ("digest", "pixels")  # format 1 has only the first
 
 
 def require_unused(run: Path) -> None:
-    unused = not run.exists() or (run.is_dir() and not any(run.iterdir()))
+    """A run that was killed before its first write was whole has left nothing that counts."""
+    unused = not run.exists() or (run.is_dir() and {*run.iterdir()} <= {run / LOCK, _partial(run / CHECKPOINT)})
     require(unused, f"{run} already exists, and a run never overwrites anything; choose another folder")
 
 
 @contextmanager
-def claim(run: Path, manifest: Manifest) -> Iterator[None]:
-    """Writes `splits.csv`, which reserves the folder. If no model gets saved, the folder is free again."""
-    require_unused(run)
-    run.mkdir(parents=True, exist_ok=True)
-    write_table(run / "splits.csv", {name: manifest.rows[name] for name in ("image", "patient", "split", *_DIGESTS)})
+def atomic(path: Path) -> Iterator[Path]:
+    """Gives a new name to write to. The file then replaces `path` whole, or not at all."""
+    partial = _partial(path)
     try:
-        yield
+        partial.unlink(missing_ok=True)
+        yield partial
+        with partial.open("rb+") as file:
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        raise TrainingError(f"cannot write {path}: {error.strerror or error}") from error
     finally:
-        if not (run / "model.safetensors").exists():
-            (run / "splits.csv").unlink(missing_ok=True)
+        partial.unlink(missing_ok=True)
+
+
+def _partial(path: Path) -> Path:
+    return path.with_name(f".{path.name}.partial")
+
+
+def write_bytes(path: Path, content: bytes | memoryview) -> None:
+    with atomic(path) as partial:
+        partial.write_bytes(content)
+
+
+def write_splits(run: Path, manifest: Manifest) -> None:
+    with atomic(run / "splits.csv") as path:
+        write_table(path, {name: manifest.rows[name] for name in ("image", "patient", "split", *_DIGESTS)})
 
 
 def digests_seen(run: Path) -> set[str]:
@@ -47,13 +66,12 @@ def digests_seen(run: Path) -> set[str]:
 
 
 def write_json(path: Path, content: Any) -> None:
-    with path.open("x", encoding="utf-8") as file:
-        file.write(json.dumps(content, indent=2, ensure_ascii=False, allow_nan=False) + "\n")
+    write_bytes(path, (json.dumps(content, indent=2, ensure_ascii=False, allow_nan=False) + "\n").encode())
 
 
 def save(run: Path, model: nn.Module, config: RunConfig) -> None:
     weights = {name: tensor.detach().cpu().contiguous() for name, tensor in model.state_dict().items()}
-    save_file(weights, run / "model.safetensors")
+    write_bytes(run / "model.safetensors", safetensors.torch.save(weights))
     write_json(run / "config.json", config.as_json())  # last, so that its presence means the weights are whole
 
 
@@ -65,8 +83,8 @@ def load(run_folder: str | Path, device: torch.device | str = "cpu") -> Any:
     path = run / "model.safetensors"
     try:
         model = MODELS[config.method](config.backbone, pretrained=False, **config.model)
-        model.load_state_dict(load_file(path))
-    except (OSError, SafetensorError, RuntimeError, TypeError) as error:
+        model.load_state_dict(safetensors.torch.load_file(path))
+    except (OSError, safetensors.SafetensorError, RuntimeError, TypeError) as error:
         raise InputError(f"cannot load {path} as its config.json describes it: {error}") from None
     model.config = config
     return model.to(device).eval()

@@ -11,6 +11,21 @@ from fundusfast.errors import require
 LoaderName = Literal["auto", "dali", "torch"]
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 MAX_IMAGE_SIDE = 8192
+# These say how a run is computed and not what it is, so they may change when it is resumed.
+MACHINE_SETTINGS = frozenset(
+    {
+        "memory",
+        "loader",
+        "precision",
+        "backend",
+        "device",
+        "cuda_graph",
+        "micro_batch",
+        "cache",
+        "resume",
+        "tensorboard",
+    }
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,7 +58,8 @@ class DataSettings:
 
     def _at_least(self, **bounds: int) -> None:
         for name, bound in bounds.items():
-            require(getattr(self, name) >= bound, f"{name} must be at least {bound}, not {getattr(self, name)}")
+            value = getattr(self, name)
+            require(value is None or value >= bound, f"{name} must be at least {bound}, not {value}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,10 +78,14 @@ class Settings(DataSettings):
     backend: Literal["auto", "reference", "kernels"] = "auto"
     device: str = "auto"
     cuda_graph: bool = False
+    micro_batch: int | None = None  # the most of a batch that a process takes in one pass; gradients accumulate
+    patience: int | None = None  # a stage stops after this many epochs with no better validation
+    resume: bool = False
+    tensorboard: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._at_least(epochs=1, batch_size=1)
+        self._at_least(epochs=1, batch_size=1, micro_batch=1, patience=1)
         require(0 < self.lr < math.inf, f"lr must be above 0, not {self.lr}")
         require(0 <= self.ema < 1, f"ema must be at least 0 and below 1, not {self.ema}")
 
@@ -87,7 +107,7 @@ class CdCLSettings(Settings):
     flip: bool = True
     crop: float = 0.05
     jitter: float = 0.3
-    patience: int = 10
+    patience: int | None = 10
     ratio: float = 4
     mixup: float = 0.7
     scale_bias_correction: bool = True
@@ -96,7 +116,7 @@ class CdCLSettings(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._at_least(patience=1, ratio=1)
+        self._at_least(ratio=1)
         require(bool(self.labels), "labels must name at least one column")
         require(0 < self.mixup < 1, f"mixup must be between 0 and 1, not {self.mixup}")
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from torch import Tensor, nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
@@ -26,6 +27,14 @@ class MovingAverage:
             self.steps += 1
             decay = min(self.decay, self.steps / (self.steps + 2))  # at first, each step weighs as its number
             get_ema_multi_avg_fn(decay)(self.average, self.live, self.steps)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"average": self.average, "steps": self.steps}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.steps = state["steps"]
+        for average, stored in zip(self.average, state["average"], strict=True):
+            average.copy_(stored)
 
     @contextmanager
     def applied(self) -> Iterator[None]:

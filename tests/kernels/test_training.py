@@ -8,7 +8,8 @@ import torch.nn.functional as F
 
 import fundusfast as ff
 from fundusfast.training.method import Stage
-from fundusfast.training.step import Step
+from fundusfast.training.step import Step, Through
+from fundusfast.training.team import Team
 from tests.helpers import DEVICE, outputs_and_gradients, perturbed, small_efficientnet, small_vit
 
 
@@ -75,13 +76,13 @@ def test_a_graphed_step_has_the_same_loss_curve():
         model = copy.deepcopy(start).to(DEVICE)
         optimizer = torch.optim.Adam([p for p in model.parameters() if p.requires_grad], fused=True)
 
-        def loss(images, labels, model=model):
+        def loss(images, labels, _, model=model):
             return copula(*model(*images), *labels)
 
-        step = Step(Stage("", 1, optimizer, None, loss), DEVICE, torch.float32, graphed)
+        step = Step(Stage("", 1, optimizer, None, None, loss), Through(model), Team(DEVICE), torch.float32, graphed)
         torch.manual_seed(1)
         draws = [(torch.randn(2, n, 3, 32, 32).to(DEVICE), torch.rand(2, n, 2).round().to(DEVICE)) for n in batches]
-        curves.append([step(list(x), list(y), 0.02 / done) for done, (x, y) in enumerate(draws, 1)])
+        curves.append([step(list(x), list(y), y.new_ones(1), 0.02 / done) for done, (x, y) in enumerate(draws, 1)])
     assert step.graphed.recording is not None
     torch.testing.assert_close(*curves, rtol=1e-4, atol=0)
 
