@@ -9,7 +9,7 @@ import pytest
 
 from fundusfast.cli.main import main
 
-COMMON = ("--no-pretrained", "--image-size", "32x48", "--epochs", 1, "--batch-size", 16)
+COMMON = ("--no-pretrained", "--image-size", "32x48", "--epochs", 1, "--batch-size", 16, "--no-report")
 OUCOVIT = ("--continuous", "AL", "--binary", "HM", "--backbone", "test_vit", "--warmup-epochs", 1, *COMMON)
 CDCL = ("--labels", "DR, AMD", "--backbone", "test_efficientnet", *COMMON)
 

@@ -20,7 +20,7 @@ from fundusfast.diagnostics.machine import choose_dtype
 from fundusfast.training.step import Step
 from tests.commands import CDCL, OUCOVIT, read, run
 
-RESULTS = "model.safetensors", "predictions.csv", "splits.csv"
+RESULTS = "model.safetensors", "outputs.safetensors", "predictions.csv", "splits.csv"
 # It kills itself at the n-th rename or training step.
 DOOMED = """
 import itertools, os, pathlib, sys
@@ -33,16 +33,20 @@ main()
 """
 
 
-@pytest.fixture(scope="module")
-def commands(tmp_path_factory):
+def stateful_commands(folder):
     """With every kind of state: dropout, an average, loss scaling, two stages or BatchNorm, and a refit."""
-    folder, both = tmp_path_factory.mktemp("data"), ("--epochs", 2, "--ema", 0.9, "--refit", "--no-cache")
+    both = ("--epochs", 2, "--ema", 0.9, "--refit", "--no-cache")
     oucovit = *OUCOVIT, "--warmup-epochs", 2, "--lora-dropout", 0.2, "--precision", "fp16", "--lr", 3e-3
     source = "--source", draw_diseases(folder / "source", 10, wide=False)
     return {
         "oucovit": ("train", "oucovit", draw_both_eyes(folder / "eyes", 60), *oucovit, *both),
         "cdcl": ("train", "cdcl", draw_diseases(folder / "wide", 20, wide=True), *source, *CDCL, *both),
     }
+
+
+@pytest.fixture(scope="module")
+def commands(tmp_path_factory):
+    return stateful_commands(tmp_path_factory.mktemp("data"))
 
 
 @pytest.fixture(scope="module")

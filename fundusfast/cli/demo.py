@@ -20,7 +20,7 @@ def demo(
     from fundusfast.training.demo import run_demo
 
     with TemporaryDirectory() if out is None else nullcontext(out) as folder:
-        results = run_demo(Path(folder), device)
+        results = run_demo(Path(folder), device, report=out is not None)
     rows = [[r.model, r.label, r.metric.upper(), f"{r.value:.3f}", f"{r.constant:.3f}"] for r in results]
     print_table("\nOn held-out synthetic patients", ["model", "label", "metric", "trained", "constant predictor"], rows)
     bench(size="small", parts="ops", compiled=False, seconds=0.5, device=device)

@@ -5,7 +5,7 @@ import sys
 
 from typer import Typer
 
-from fundusfast.cli import check, demo, diagnose, train, use
+from fundusfast.cli import check, demo, diagnose, study, train, use
 from fundusfast.errors import FundusfastError
 from fundusfast.progress import speaks
 
@@ -16,6 +16,7 @@ app = Typer(
     pretty_exceptions_enable=False,  # its tracebacks would print local variables, which hold patients' data
 )
 app.add_typer(train.app, name="train")
+app.add_typer(study.app, name="study")
 for command in (check.check, use.evaluate, use.predict, demo.demo, diagnose.doctor, diagnose.bench):
     app.command()(command)
 

@@ -25,12 +25,7 @@ def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]
 
 
 def print_metrics(title: str, metrics: Mapping[str, Mapping[str, Any]]) -> None:
-    keys = [
-        key for key in ("mae", "mse", "coverage", "auc", "ap", "ce") if any(key in label for label in metrics.values())
-    ]
+    from fundusfast.evaluation.wording import metrics_as_text
 
-    def cell(label: Mapping[str, Any], key: str) -> str:
-        return "" if key not in label else "undefined" if label[key] is None else f"{label[key]:.4f}"
-
-    rows = [[name, str(label["images"]), *(cell(label, key) for key in keys)] for name, label in metrics.items()]
-    print_table(title, ["label", "images", *(key.upper() for key in keys)], rows)
+    cells = metrics_as_text(metrics)
+    print_table(f"{title}, with 95% intervals", ["label", *cells], cells.itertuples())

@@ -1,7 +1,7 @@
 """`fundusfast train`. Each option is a field of the method's settings, which hold the defaults."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from typer import Option, Typer
 
@@ -13,6 +13,7 @@ from fundusfast.training.settings import CdCLSettings, OUCoViTSettings, Settings
 
 app = Typer(help="Train a model, and write a run folder.", no_args_is_help=True)
 
+Kind = TypeVar("Kind", CdCLSettings, OUCoViTSettings)
 CDCL_SIZE = "x".join(map(str, CdCLSettings.image_size or ()))
 
 Out = Annotated[Path, Option(help="The run folder to create.", show_default=False)]
@@ -29,6 +30,9 @@ MicroBatch = Annotated[
 Patience = Annotated[int | None, Option(help="End a stage after this many epochs with no better validation.")]
 Resume = Annotated[bool, Option(help="Go on with the run in --out, if there is one.")]
 TensorBoard = Annotated[bool, Option(help="Log each epoch in the run folder, for TensorBoard.")]
+Report = Annotated[bool, Option(help="Write report.html.")]
+ReportCases = Annotated[int, Option(help="Put this many of the worst test images in the report, with their names.")]
+Fold = Annotated[int | None, Option(help="0 to 4: deal the patients into five folds, whatever the split column says.")]
 Memory = Annotated[
     Literal["normal", "low"], Option(help="low: recompute each block in backward.", rich_help_panel="Machine")
 ]
@@ -60,6 +64,8 @@ def cdcl(
     scale_bias_correction: Annotated[bool, _method("Classify the corrected local features.")] = True,
     global_branch: Annotated[bool, _method("Classify the global average.")] = True,
     average_flips: Annotated[bool, _method("Predict from four mirrored views of each image.")] = False,
+    baseline: Annotated[str | None, _method("Instead of CdCL: source-only, target-only or source-then-target.")] = None,
+    source_epochs: Annotated[int | None, _method("A baseline's passes over the source; by default --epochs.")] = None,
     pretrained: Pretrained = Settings.pretrained,
     column: shared.Columns = None,
     images: shared.Images = None,
@@ -82,6 +88,7 @@ def cdcl(
     refit: Refit = Settings.refit,
     seed: shared.Seed = Settings.seed,
     split_seed: shared.SplitSeed = Settings.split_seed,
+    fold: Fold = None,
     memory: Memory = Settings.memory,
     loader: shared.Loader = Settings.loader,
     precision: shared.Precision = Settings.precision,
@@ -91,10 +98,12 @@ def cdcl(
     micro_batch: MicroBatch = None,
     resume: Resume = Settings.resume,
     tensorboard: TensorBoard = Settings.tensorboard,
+    report: Report = Settings.report,
+    report_cases: ReportCases = Settings.report_cases,
     config: Config = None,
 ) -> None:
     """Recognise diseases in wide-field images, with help from ordinary fundus photos."""
-    _train(CdCLSettings, locals())
+    _train(settings_of(CdCLSettings, locals()))
 
 
 @app.command()
@@ -123,6 +132,7 @@ def oucovit(
     copula: Annotated[
         Literal["likelihood", "paper", "none"], _method("How to estimate the copula; none keeps MSE + BCE.")
     ] = OUCoViTSettings.copula,
+    cnn: Annotated[bool, _method("The backbone is a CNN: train all of it, with no LoRA or adapters.")] = False,
     pretrained: Pretrained = Settings.pretrained,
     column: shared.Columns = None,
     images: shared.Images = None,
@@ -141,6 +151,7 @@ def oucovit(
     refit: Refit = Settings.refit,
     seed: shared.Seed = Settings.seed,
     split_seed: shared.SplitSeed = Settings.split_seed,
+    fold: Fold = None,
     memory: Memory = Settings.memory,
     loader: shared.Loader = Settings.loader,
     precision: shared.Precision = Settings.precision,
@@ -150,14 +161,19 @@ def oucovit(
     micro_batch: MicroBatch = None,
     resume: Resume = Settings.resume,
     tensorboard: TensorBoard = Settings.tensorboard,
+    report: Report = Settings.report,
+    report_cases: ReportCases = Settings.report_cases,
     config: Config = None,
 ) -> None:
     """Predict continuous and binary scores from both eyes."""
-    _train(OUCoViTSettings, locals())
+    _train(settings_of(OUCoViTSettings, locals()))
 
 
-def _train(kind: type[CdCLSettings | OUCoViTSettings], options: dict[str, Any]) -> None:
-    settings = kind(**shared.parsed({name: value for name, value in options.items() if name != "config"}))
+def settings_of(kind: type[Kind], options: dict[str, Any]) -> Kind:
+    return kind(**shared.parsed({name: value for name, value in options.items() if name != "config"}))
+
+
+def _train(settings: CdCLSettings | OUCoViTSettings) -> None:
     from fundusfast.training.run import train
 
     metrics = train(settings)

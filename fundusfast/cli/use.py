@@ -49,6 +49,7 @@ def predict(
     given: Annotated[
         list[str] | None, Option(help="Labels that the manifest holds for some eyes: predict the rest given those.")
     ] = None,
+    saliency: Annotated[bool, Option(help="Also draw where the model looked, in a folder beside --out.")] = False,
     batch_size: BatchSize = 16,
     column: shared.Columns = None,
     images: shared.Images = None,
@@ -61,5 +62,7 @@ def predict(
     from fundusfast.deploy import saved
 
     layout = shared.layout(column, images, sheet, encoding)
-    rows = saved.predict(run, inputs, out, eye, batch_size, device, loader, level, shared.names(given), layout)
+    rows = saved.predict(
+        run, inputs, out, eye, batch_size, device, loader, level, shared.names(given), layout, saliency
+    )
     say(f"Wrote {rows} rows to {out}")

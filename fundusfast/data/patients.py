@@ -11,16 +11,17 @@ from fundusfast.data.manifest import EYES, SPLITS, Manifest
 from fundusfast.data.problems import Problems
 
 _DEAL = np.array(["train", "val", "train", "test", "train"])  # 6:2:2
+FOLDS = len(_DEAL)
 
 
-def with_splits(manifest: Manifest, binary: Sequence[str], seed: int) -> Manifest:
-    """Deals the patients 6:2:2, stratified on the binary labels."""
+def with_splits(manifest: Manifest, binary: Sequence[str], seed: int, fold: int = 0) -> Manifest:
+    """Deals the patients 6:2:2, stratified on the binary labels. Over the folds, each is tested once."""
     # Patients are sorted first, so the order of the rows does not matter; then shuffled within strata, and dealt.
     patients, _ = pd.factorize(manifest.rows["patient"], sort=True)
     strata = manifest.labels[list(binary)].eq(1).groupby(patients).any()
     rarest_last = strata[strata.sum().sort_values(ascending=False, kind="stable").index]
     order = np.lexsort([np.random.default_rng(seed).random(len(strata)), *(~rarest_last.to_numpy(bool)).T])
-    return manifest.with_column("split", np.resize(_DEAL, len(order))[order.argsort()][patients])
+    return manifest.with_column("split", np.resize(np.roll(_DEAL, fold), len(order))[order.argsort()][patients])
 
 
 def with_copies_together(manifest: Manifest) -> Manifest:

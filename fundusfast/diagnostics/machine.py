@@ -5,6 +5,7 @@ from importlib import metadata
 
 import torch
 
+from fundusfast import __version__
 from fundusfast.errors import InputError, require
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -46,7 +47,7 @@ def describe(device: torch.device) -> dict[str, str]:
         name = (
             f"{torch.cpu.get_capabilities().get('cpu_name') or platform.machine()}, {torch.get_num_threads()} threads"
         )
-    facts = {"device": name, "python": platform.python_version(), "torch": torch.__version__}
+    facts = {"device": name, "fundusfast": __version__, "python": platform.python_version(), "torch": torch.__version__}
     if device.type == "cuda":
         facts["cuda"] = str(torch.version.cuda)
     for package in ("triton", "timm", "nvidia-dali-cuda130"):

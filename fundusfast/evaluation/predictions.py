@@ -1,19 +1,39 @@
 """A model's outputs for each image of a manifest."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import numpy as np
 import torch
 from scipy.special import expit
-from torch import nn
+from torch import Tensor, nn
 
 from fundusfast.data.augmentation import Views
 from fundusfast.data.loader import Loader
 from fundusfast.data.manifest import Manifest
 from fundusfast.data.table import write_table
 from fundusfast.errors import TrainingError
-from fundusfast.models import OUCoViT
+from fundusfast.models import BothEyes
+from fundusfast.nn import AdaptiveFeatureFusion
 from fundusfast.progress import track
+
+
+def forward(model: nn.Module, images: Tensor, eye: Tensor) -> Tensor:
+    return torch.cat(model.forward_eyes(images, eye), 1) if isinstance(model, BothEyes) else model(images)
+
+
+@contextmanager
+def fusion_weights(model: nn.Module) -> Iterator[list[float]]:
+    """Collects the weight of CdCL's local branch in each image's prediction, or in each of its mirrored views."""
+    found: list[float] = []
+
+    def note(head: AdaptiveFeatureFusion, features: tuple[Tensor, ...]) -> None:
+        found.extend(head.weights(*features)[:, 1].tolist())
+
+    fuses = isinstance(model.head, AdaptiveFeatureFusion)
+    with model.get_submodule("head").register_forward_pre_hook(note) if fuses else nullcontext():
+        yield found
 
 
 @torch.no_grad()
@@ -28,8 +48,7 @@ def predict(
     loaded = track(loader([Views.plain(files[i : i + batch_size])] for i in starts), "Predicting", len(starts))
     for (images,), eye in zip(loaded, eyes.split(batch_size), strict=True):
         with torch.autocast(loader.device.type, dtype, enabled=dtype != torch.float32):
-            out = torch.cat(model.forward_eyes(images, eye), 1) if isinstance(model, OUCoViT) else model(images)
-        pieces.append(out.float())
+            pieces.append(forward(model, images, eye).float())
     outputs = torch.cat(pieces).cpu().double().numpy()
     if not np.isfinite(outputs).all():
         image = manifest.rows["image"].iloc[np.isfinite(outputs).all(1).argmin()]

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from typing import Any, Literal, cast, get_args
 
 import torch
-import torch.nn.functional as F
 from timm.models.vision_transformer import VisionTransformer
 from torch import Tensor, nn
 
 from fundusfast.errors import InputError, require
 from fundusfast.models.backbone import create_backbone
+from fundusfast.models.both_eyes import BothEyes
 from fundusfast.nn import DualAdaptBlock, EyeAdapter
 from fundusfast.nn.recompute import Memory, check_memory
 from fundusfast.nn.vit import embed, needs_only_first_token, run_blocks
@@ -18,16 +18,13 @@ from fundusfast.nn.vit import embed, needs_only_first_token, run_blocks
 AdapterPosition = Literal["ffn", "before_ffn", "after_embedding", "before_fc"]
 
 
-class OUCoViT(nn.Module):
+class OUCoViT(BothEyes):
     """`model(left, right)` gives `mean` and `logit`, each (patients, 2 × labels): left eye, then right.
 
     `backbone` is a timm ViT or its name. A module is frozen and shared, not copied, and still runs on its own.
     `adapter` is one of the paper's four positions, or None for LoRA alone. `image_size` is for a backbone given
     by name. The head works on standardised labels; after `set_label_scale`, `mean` is in the labels' units.
     """
-
-    label_mean: Tensor
-    label_std: Tensor
 
     def __init__(
         self,
@@ -50,7 +47,6 @@ class OUCoViT(nn.Module):
         check_memory(memory)
         positions = get_args(AdapterPosition)
         require(adapter is None or adapter in positions, f"adapter must be None or in {positions}, not {adapter!r}")
-        require(min(num_continuous, num_binary) >= 0 < num_continuous + num_binary, "OUCoViT needs a label")
         if isinstance(backbone, str):
             backbone = create_backbone(backbone, pretrained, **({} if image_size is None else {"img_size": image_size}))
         else:
@@ -70,50 +66,7 @@ class OUCoViT(nn.Module):
         adapter_options = vit.num_features, adapter_width, 2, adapter_scale
         self.embedding_adapter = EyeAdapter(*adapter_options, **factory) if adapter == "after_embedding" else None
         self.head_adapter = EyeAdapter(*adapter_options, **factory) if adapter == "before_fc" else None
-        self.head = nn.Linear(vit.num_features, num_continuous + num_binary, **factory)
-        self.register_buffer("label_mean", torch.zeros(num_continuous, **factory))
-        self.register_buffer("label_std", torch.ones(num_continuous, **factory))
-
-    def set_label_scale(self, mean: Sequence[float], std: Sequence[float]) -> None:
-        """The training set's mean and standard deviation of each continuous label."""
-        require(len(mean) == len(std) == len(self.label_mean), "give a mean and a std for each continuous label")
-        require(all(s > 0 for s in std), f"std must be positive, not {std}")
-        self.label_mean.copy_(torch.as_tensor(mean))
-        self.label_std.copy_(torch.as_tensor(std))
-
-    def forward(self, left: Tensor | None, right: Tensor | None) -> tuple[Tensor, Tensor]:
-        """An eye may be None, and its columns are then NaN."""
-        given = [images for images in (left, right) if images is not None]
-        require(len(given) > 0, "give the images of at least one eye")
-        if given[0].shape != given[-1].shape:
-            shapes = f"{tuple(given[0].shape)} and {tuple(given[1].shape)}"
-            raise InputError(f"left and right must have one shape, not {shapes}")
-        patients = given[0].shape[0]
-        first_right = 0 if left is None else patients
-        eye = (torch.arange(len(given) * patients, device=given[0].device) >= first_right).long()
-        outputs = self.forward_eyes(torch.cat(given) if len(given) > 1 else given[0], eye)
-        absent = (0, 0, patients - first_right, first_right)
-        both = outputs if len(given) > 1 else [F.pad(t, absent, value=torch.nan) for t in outputs]
-        mean, logit = (torch.cat([t[:patients], t[patients:]], dim=1) for t in both)
-        return mean, logit
-
-    def forward_eyes(self, images: Tensor, eye: Tensor) -> tuple[Tensor, Tensor]:
-        """`mean` and `logit` (images, labels) for images in any order; `eye` is 0 for left and 1 for right."""
-        own = type(self).forward_features is OUCoViT.forward_features and "forward_features" not in self.__dict__
-        if own and needs_only_first_token(self.backbone):
-            tokens = self._tokens(images, eye, first_token=True)
-        else:
-            tokens = self.forward_features(images, eye)
-        feature = self.backbone.forward_head(tokens, pre_logits=True)
-        # The head stays out of half precision: at 26 mm, bfloat16 resolves only 0.125 mm.
-        dtype = torch.promote_types(self.head.weight.dtype, torch.float32)
-        with torch.autocast(images.device.type, enabled=False):
-            feature = feature.to(dtype)
-            if self.head_adapter is not None:
-                feature = self.head_adapter(feature[:, None], eye)[:, 0]
-            out = F.linear(feature, self.head.weight.to(dtype), self.head.bias.to(dtype))
-        continuous = self.label_mean.shape[0]
-        return out[:, :continuous] * self.label_std + self.label_mean, out[:, continuous:]
+        self._add_head(vit.num_features, num_continuous, num_binary, **factory)
 
     def forward_features(self, images: Tensor, eye: Tensor) -> Tensor:
         """Tokens after the final norm, as timm's `forward_features` gives them."""
@@ -125,6 +78,14 @@ class OUCoViT(nn.Module):
         for block in model.blocks:
             cast(DualAdaptBlock, block).merge_lora()
         return model
+
+    def _pooled(self, images: Tensor, eye: Tensor) -> Tensor:
+        own = type(self).forward_features is OUCoViT.forward_features and "forward_features" not in self.__dict__
+        if own and needs_only_first_token(self.backbone):
+            tokens = self._tokens(images, eye, first_token=True)
+        else:
+            tokens = self.forward_features(images, eye)
+        return self.backbone.forward_head(tokens, pre_logits=True)
 
     def _tokens(self, images: Tensor, eye: Tensor, first_token: bool) -> Tensor:
         x = embed(self.backbone, images)

@@ -18,11 +18,13 @@ from fundusfast.training.settings import CdCLSettings
 
 
 class CdCLMethod(Method):
+    mixes = True  # target images with source images, if there is a source
+
     def __init__(self, settings: CdCLSettings) -> None:
         self.settings = settings
         self.read_tables(settings, [], settings.labels)
-        self.mixup = None if settings.source is None else settings.mixup
-        self.streams = 1 if settings.source is None else 2
+        self.mixup = settings.mixup if self.mixes and settings.source is not None else None
+        self.streams = 1 if self.mixup is None else 2
 
         names = ("ratio", "scale_bias_correction", "global_branch", "average_flips")
         options: dict[str, Any] = {name: getattr(settings, name) for name in names}
@@ -32,16 +34,19 @@ class CdCLMethod(Method):
         self.config = RunConfig("cdcl", settings.backbone, options, preprocessing, [], list(settings.labels))
 
     def batches(self, epoch: int) -> Epoch:
-        return self.sampler.images(self.manifest.split("train"), self.cohort.source, epoch)
+        return self.sampler.images(self.manifest.split("train"), self.cohort.source if self.mixes else None, epoch)
 
     def stages(self, validate: Callable[[], np.ndarray]) -> Iterator[Stage]:
-        top, epochs = self.settings.lr, self.settings.epochs
+        yield self._stage("train", self.settings.epochs)
+
+    def _stage(self, name: str, epochs: int) -> Stage:
+        top = self.settings.lr
 
         def cosine(done: float) -> float:
             return top * (0.01 + 0.99 * (1 + math.cos(math.pi * done / epochs)) / 2)
 
         optimizer = torch.optim.SGD(self.model.parameters(), top, momentum=0.95, weight_decay=1e-4, fused=True)
-        yield Stage("train", epochs, optimizer, cosine, self._counts, self._loss, self.settings.patience)
+        return Stage(name, epochs, optimizer, cosine, self._counts, self._loss, self.settings.patience)
 
     def _counts(self, labels: list[np.ndarray]) -> list[int]:
         """A mixup has a label where both of its images do."""

@@ -6,7 +6,7 @@ import json
 import logging
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -64,7 +64,7 @@ class Checkpoints:
         try:
             with lock:
                 require_open(self.run, resume)
-                self._read()
+                self.read()
                 with self._explaining_failure():
                     if self.state is None and self.metrics is None:
                         self.save(None)
@@ -76,9 +76,9 @@ class Checkpoints:
     def save(self, state: dict[str, Any] | None) -> None:
         torch.save({"version": VERSION, "identity": self.identity, "trainer": state}, content := io.BytesIO())
         write_bytes(self.run / CHECKPOINT, content.getbuffer())
-        self.last = _last_epoch(state)
+        self.last = last_epoch(state)
 
-    def _read(self) -> None:
+    def read(self) -> None:
         path = self.run / ("metrics.json" if (self.run / "metrics.json").exists() else CHECKPOINT)
         if not path.exists():
             return
@@ -101,7 +101,7 @@ class Checkpoints:
             if self.identity.get(name, value) != value
         ]
         require(not changes, f"cannot resume {self.run}, as it is another run: {'; '.join(changes)}")
-        self.last = _last_epoch(self.state)
+        self.last = last_epoch(self.state)
 
     @contextmanager
     def _explaining_failure(self) -> Iterator[None]:
@@ -120,5 +120,23 @@ class Checkpoints:
             raise
 
 
-def _last_epoch(state: dict[str, Any] | None) -> str | None:
+class FirstStage:
+    """The checkpoint of a first stage, for runs that differ only after it. The second starts where the first got to."""
+
+    def __init__(self, folder: Path, identity: dict[str, Any]) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        self.checkpoints = Checkpoints(folder, {k: v for k, v in identity.items() if k not in ("copula", "baseline")})
+
+    def state(self) -> dict[str, Any] | None:
+        with suppress(InputError):  # that of other settings is only overwritten
+            self.checkpoints.read()
+            return self.checkpoints.state
+        return None
+
+    def save(self, state: dict[str, Any]) -> None:
+        if not state["progress"]["kept"]:
+            self.checkpoints.save(state)
+
+
+def last_epoch(state: dict[str, Any] | None) -> str | None:
     return None if state is None else "{stage} epoch {epoch}".format(**state["progress"]["history"][-1])

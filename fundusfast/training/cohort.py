@@ -25,11 +25,12 @@ class Cohort:
         self.cache: ImageCache | None = None
         self.source: Manifest | None = None
         binary = list(manifest.labels)[manifest.continuous :]
-        self.dealt = not manifest.has("split") and manifest.has("patient")
+        require(settings.fold is None or manifest.has("patient"), f"{manifest.source} needs patients to make folds")
+        self.dealt = (settings.fold is not None or not manifest.has("split")) and manifest.has("patient")
         if self.dealt:
             nameless = manifest.rows["patient"] == ""
-            manifest.report(problems, nameless, lambda _: "there is no patient to split by, and no split column")
-            manifest = with_splits(manifest, binary, settings.split_seed)
+            manifest.report(problems, nameless, lambda _: "there is no patient to split by")
+            manifest = with_splits(manifest, binary, settings.split_seed, settings.fold or 0)
         check_patients(manifest, problems)
         self.manifest = manifest
         if settings.source is not None:

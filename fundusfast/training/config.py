@@ -13,7 +13,7 @@ FORMAT_VERSION = 2
 
 @dataclass(frozen=True)
 class RunConfig:
-    method: str  # "cdcl" or "oucovit"
+    method: str  # a key of `run_folder.MODELS`
     backbone: str
     model: dict[str, Any]  # the model's other arguments
     preprocessing: Preprocessing
@@ -23,6 +23,7 @@ class RunConfig:
     sigma: list[float] | None = None  # of the copula loss, in the labels' units: the left eye's, then the right's
     gamma: list[list[float]] | None = None
     joint: dict[str, Any] | None = None  # the fields of a `CopulaFit` to the final model, for joint predictions
+    thresholds: dict[str, float] = field(default_factory=dict)  # label -> a probability, chosen on val
     settings: dict[str, Any] = field(default_factory=dict)  # a record of the run; nothing reads it
 
     @property

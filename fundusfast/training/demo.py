@@ -30,9 +30,9 @@ class Result:
         return abs(self.value - perfect) <= abs(self.constant - perfect) / 2
 
 
-def run_demo(folder: Path, device: str) -> list[Result]:
+def run_demo(folder: Path, device: str, report: bool) -> list[Result]:
     require_unused(folder)
-    shared: dict[str, Any] = {"pretrained": False, "device": device, "cache_dir": folder / "cache"}
+    shared: dict[str, Any] = {"pretrained": False, "device": device, "cache_dir": folder / "cache", "report": report}
     return _oucovit(folder, shared) + _cdcl(folder, shared)
 
 

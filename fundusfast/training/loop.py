@@ -15,7 +15,7 @@ from torch import Tensor
 from fundusfast.data.batches import Batch, Epoch
 from fundusfast.data.loader import Loader
 from fundusfast.errors import TrainingError
-from fundusfast.evaluation.metrics import Metrics, score
+from fundusfast.evaluation.metrics import Metrics, Scored
 from fundusfast.evaluation.predictions import predict
 from fundusfast.progress import track
 from fundusfast.training.method import Method, Stage
@@ -120,8 +120,8 @@ class Trainer:
                 self.team.copy_from_first(list(method.model.buffers()))  # each process has its own BatchNorm statistics
                 quality = float(progress.epoch)  # without validation, the last epoch is kept
                 if validating:
-                    outputs, continuous = self.predict("val", self.dtype), len(method.config.continuous)
-                    record["val"] = metrics = score(method.manifest.split("val"), outputs, continuous)
+                    outputs = self.predict("val", self.dtype)
+                    record["val"] = metrics = Scored(method.manifest.split("val"), outputs).metrics()
                     quality = method.quality(metrics)
                 if quality > progress.best_quality:
                     progress.best_quality, progress.best_epoch = quality, progress.epoch
@@ -141,7 +141,7 @@ class Trainer:
 
     def _epoch(self, step: Step, average: MovingAverage, title: str) -> float:
         """Returns the mean loss."""
-        device, batches = self.team.device, self.method.batches(len(self.progress.history))
+        device, batches = self.team.device, (step.stage.batches or self.method.batches)(len(self.progress.history))
         loading, parts = itertools.tee(self._parts(step.stage, batches, title))
         self.method.model.train()
         total = torch.zeros((), device=device)  # read once an epoch, so that a GPU never waits for the log

@@ -33,6 +33,7 @@ class Stage:
     counts: Callable[[list[np.ndarray]], Sequence[int]]
     loss: Callable[[list[Tensor], list[Tensor], Tensor], Tensor]
     patience: int | None = None
+    batches: Callable[[int], Epoch] | None = None  # if not the method's own
 
 
 class Method(ABC):

@@ -18,10 +18,11 @@ from fundusfast.data.patients import pair_eyes, paired
 from fundusfast.diagnostics import samples
 from fundusfast.errors import InputError, require
 from fundusfast.evaluation.metrics import Metrics
-from fundusfast.models import OUCoViT
+from fundusfast.models import BothEyes
 from fundusfast.nn import CopulaLoss
 from fundusfast.training.config import RunConfig
 from fundusfast.training.method import Method, Stage, bce, measured_count, measured_sum
+from fundusfast.training.run_folder import MODELS
 from fundusfast.training.settings import OUCoViTSettings
 
 logger = logging.getLogger("fundusfast")
@@ -29,7 +30,7 @@ MAX_COLUMNS_WITH_ERRORS = 16  # standard errors take a backward pass for each en
 
 
 class OUCoViTMethod(Method):
-    model: OUCoViT
+    model: BothEyes
     streams = 2
 
     def __init__(self, settings: OUCoViTSettings) -> None:
@@ -37,16 +38,18 @@ class OUCoViTMethod(Method):
         continuous, binary = list(settings.continuous), list(settings.binary)
         self.read_tables(settings, continuous, binary, needs=("patient", "eye"))
 
-        names = ("rank", "alpha", "targets", "lora_dropout", "adapter_width", "image_size")
-        options: dict[str, Any] = {name: getattr(settings, name) for name in names}
-        options["adapter"] = None if settings.adapter == "none" else settings.adapter
-        options |= {"num_continuous": len(continuous), "num_binary": len(binary)}
-        self.model = OUCoViT(settings.backbone, pretrained=settings.pretrained, memory=settings.memory, **options)
+        options: dict[str, Any] = {"num_continuous": len(continuous), "num_binary": len(binary)}
+        if not settings.cnn:
+            names = ("rank", "alpha", "targets", "lora_dropout", "adapter_width", "image_size")
+            options |= {name: getattr(settings, name) for name in names}
+            options["adapter"] = None if settings.adapter == "none" else settings.adapter
+        kind = "both-eyes-cnn" if settings.cnn else "oucovit"
+        self.model = MODELS[kind](settings.backbone, pretrained=settings.pretrained, memory=settings.memory, **options)
         preprocessing = self.read_images(settings, self.model.backbone)
         values = self.manifest.split("train").labels[continuous]
         self.model.set_label_scale(values.mean().tolist(), values.std().tolist())
         scale = {name: {"mean": float(values[name].mean()), "std": float(values[name].std())} for name in continuous}
-        self.config = RunConfig("oucovit", settings.backbone, options, preprocessing, continuous, binary, scale)
+        self.config = RunConfig(kind, settings.backbone, options, preprocessing, continuous, binary, scale)
 
     def accept_data(self) -> None:
         super().accept_data()
@@ -130,7 +133,10 @@ class OUCoViTMethod(Method):
 
     def samples(self) -> list[samples.Sample]:
         settings, shape = self.settings, (24, 35, self.model.head.in_features)
-        heads, width = cast(Any, self.model.blocks[0]).attn.num_heads, settings.adapter_width
+        copula = samples.copula(67, 2 * len(settings.continuous), 2 * len(settings.binary))
+        if settings.cnn:
+            return [copula, *samples.cnn_samples()]
+        heads, width = cast(Any, self.model).blocks[0].attn.num_heads, settings.adapter_width
         targets = ["proj" if name == "o" else name for name in settings.targets]
         return [
             samples.block(
@@ -138,5 +144,5 @@ class OUCoViTMethod(Method):
             ),
             samples.qkv(shape, settings.rank, dropout=settings.lora_dropout),
             samples.projection(shape, settings.rank, settings.adapter_width, dropout=settings.lora_dropout),
-            samples.copula(67, 2 * len(settings.continuous), 2 * len(settings.binary)),
+            copula,
         ]

@@ -7,21 +7,25 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from fundusfast.data.loader import Loader, choose_loader
 from fundusfast.diagnostics.accuracy import require_sound
 from fundusfast.diagnostics.machine import choose_dtype, describe, name_of
 from fundusfast.errors import TrainingError, require
-from fundusfast.evaluation.metrics import score
-from fundusfast.evaluation.predictions import point_columns, write_predictions
+from fundusfast.evaluation.bootstrap import full_metrics
+from fundusfast.evaluation.metrics import Scored
+from fundusfast.evaluation.predictions import fusion_weights, point_columns, write_predictions
 from fundusfast.ops import use_backend
 from fundusfast.training import run_folder, tensorboard
+from fundusfast.training.baselines import BASELINES
 from fundusfast.training.cdcl import CdCLMethod
-from fundusfast.training.checkpoint import Checkpoints, identity_of, require_open
+from fundusfast.training.checkpoint import Checkpoints, FirstStage, identity_of, last_epoch, require_open
 from fundusfast.training.loop import Trainer
 from fundusfast.training.method import Method
 from fundusfast.training.oucovit import OUCoViTMethod
+from fundusfast.training.run_folder import Finished
 from fundusfast.training.settings import CdCLSettings, OUCoViTSettings, Settings
 from fundusfast.training.team import Team, join_team
 
@@ -30,12 +34,17 @@ logger = logging.getLogger("fundusfast")
 
 def train(settings: CdCLSettings | OUCoViTSettings) -> dict[str, Any]:
     """Trains, writes the run folder `settings.out`, and returns what it wrote to `metrics.json`."""
+    return execute(settings).metrics
+
+
+def execute(settings: CdCLSettings | OUCoViTSettings, shared: Path | None = None) -> Finished:
+    """Runs that name one folder as `shared` train their first stage once."""
     out, team = Path(settings.out), join_team(settings.device)
     dtype = choose_dtype(settings.precision, team.device)
     _require_possible(settings, team)
     torch.manual_seed(settings.seed)
     with team.first_on_each_machine():
-        method = CdCLMethod(settings) if isinstance(settings, CdCLSettings) else OUCoViTMethod(settings)
+        method = _method(settings)
     checkpoints = Checkpoints(out, identity_of(method, settings))
     alike = all(identity == checkpoints.identity for identity in team.gather(checkpoints.identity))
     require(alike, "the processes differ in their settings, data or pretrained weights")
@@ -43,22 +52,42 @@ def train(settings: CdCLSettings | OUCoViTSettings) -> dict[str, Any]:
     with ExitStack() as stack:
         if team.rank == 0:
             stack.enter_context(checkpoints.held(settings.resume))
-        state, metrics = team.from_first((checkpoints.state, checkpoints.metrics))
-        if metrics is not None:
+        if team.from_first(checkpoints.metrics is not None):
             logger.info("%s is finished already", out)
-            return metrics
-        stack.enter_context(_advice_on_memory(settings))
-        trainer = _trainer(method, settings, team, dtype)
-        if state is not None:
-            trainer.resume(state)
-            logger.info("Resuming after %s", checkpoints.last)
-        if team.rank == 0:
-            run_folder.write_splits(out, method.manifest)
-            trainer.listeners.append(checkpoints.save)
-            if settings.tensorboard:
+        else:
+            stack.enter_context(_advice_on_memory(settings))
+            trainer, state = _trainer(method, settings, team, dtype), checkpoints.state
+            if team.rank == 0:
+                run_folder.write_splits(out, method.manifest)
+                trainer.listeners.append(checkpoints.save)
+                if shared is not None:
+                    first_stage = FirstStage(shared, checkpoints.identity)
+                    state = state or first_stage.state()
+                    trainer.listeners.append(first_stage.save)
+            if (state := team.from_first(state)) is not None:
+                trainer.resume(state)
+                logger.info("Going on after %s", last_epoch(state))
+            if settings.tensorboard and team.rank == 0:
                 trainer.listeners.append(stack.enter_context(tensorboard.writer(out, trainer.progress.history)))
-        with use_backend(settings.backend):
-            return _finish(trainer, settings, checkpoints.identity)
+            with use_backend(settings.backend):
+                _finish(trainer, settings, checkpoints.identity)
+    metrics, config, outputs = team.from_first(run_folder.read_results(out) if team.rank == 0 else None)
+    finished = Finished.of(metrics, config, outputs, method.manifest)
+    # After the run is safe. A later call writes one that is missing, or that is now to show patients.
+    if team.rank == 0 and settings.report and (settings.report_cases or not (out / "report.html").exists()):
+        from fundusfast.training.reports import run_report
+
+        report = run_report(finished, settings.report_cases)
+        run_folder.write_bytes(out / "report.html", report, private=settings.report_cases > 0)
+    return finished
+
+
+def _method(settings: CdCLSettings | OUCoViTSettings) -> Method:
+    if isinstance(settings, OUCoViTSettings):
+        return OUCoViTMethod(settings)
+    known = settings.baseline is None or settings.baseline in BASELINES
+    require(known, f"baseline must be one of {', '.join(BASELINES)}, not {settings.baseline!r}")
+    return CdCLMethod(settings) if settings.baseline is None else BASELINES[settings.baseline](settings)
 
 
 def _require_possible(settings: Settings, team: Team) -> None:
@@ -91,7 +120,7 @@ def _trainer(method: Method, settings: Settings, team: Team, dtype: torch.dtype)
     return Trainer(method, loader, team, dtype, settings.ema, settings.cuda_graph, settings.micro_batch)
 
 
-def _finish(trainer: Trainer, settings: Settings, identity: dict[str, Any]) -> dict[str, Any]:
+def _finish(trainer: Trainer, settings: Settings, identity: dict[str, Any]) -> None:
     """Final predictions are in float32, as those of `evaluate` and `predict` are."""
     method, out = trainer.method, Path(settings.out)
     trainer.fit()
@@ -100,20 +129,26 @@ def _finish(trainer: Trainer, settings: Settings, identity: dict[str, Any]) -> d
         method.config = replace(method.config, joint=method.fit_joint(val_outputs.numpy()))
     if settings.refit:  # the copula and the val metrics stay those of the model that had not seen val
         trainer.refit()
-    config, test = replace(method.config, settings=settings.record()), method.manifest.split("test")
-    outputs = {"val": val_outputs.numpy()} | ({"test": trainer.predict("test")} if test else {})
-    continuous = len(config.continuous)
-    metrics: dict[str, Any] = {
-        split: score(method.manifest.split(split), found, continuous, config.joint) for split, found in outputs.items()
-    }
+    outputs = {"val": val_outputs.numpy()}
+    if method.manifest.split("test"):
+        with fusion_weights(method.model) as weights:
+            outputs["test"] = trainer.predict("test")
+        if weights := [weight for part in trainer.team.gather(weights) for weight in part]:
+            outputs["fusion"] = np.array(weights, np.float32)
+    if trainer.team.rank:
+        return
+    thresholds = Scored(method.manifest.split("val"), outputs["val"]).best_thresholds()
+    config = replace(method.config, thresholds=thresholds, settings=settings.record())
+    run_folder.save(out, method.model, config, outputs)
+    metrics: dict[str, Any] = {"mean": {}}
+    for split, scored in Finished.of(metrics, config, outputs, method.manifest).scored.items():
+        metrics[split], metrics["mean"][split] = full_metrics(scored, config.joint)
     metrics |= {"history": trainer.progress.history, "machine": describe(trainer.team.device), "identity": identity}
-    if trainer.team.rank == 0:
-        run_folder.save(out, method.model, config)
-        if test:
-            with run_folder.atomic(out / "predictions.csv") as path:
-                write_predictions(path, test, point_columns(outputs["test"], config.labels, continuous))
-        run_folder.write_json(out / "metrics.json", metrics)  # last, so that its presence means the run is finished
-    return metrics
+    if "test" in outputs:
+        with run_folder.atomic(out / "predictions.csv") as path:
+            columns = point_columns(outputs["test"], config.labels, len(config.continuous))
+            write_predictions(path, method.manifest.split("test"), columns)
+    run_folder.write_json(out / "metrics.json", metrics)  # last, so that its presence means the run is finished
 
 
 @contextmanager

@@ -4,9 +4,12 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
+import numpy as np
+import safetensors.numpy
 import safetensors.torch
 import torch
 from torch import nn
@@ -14,10 +17,11 @@ from torch import nn
 from fundusfast.data.manifest import Manifest
 from fundusfast.data.table import read_table, write_table
 from fundusfast.errors import InputError, TrainingError, require
-from fundusfast.models import CdCL, OUCoViT
+from fundusfast.evaluation.metrics import Scored
+from fundusfast.models import BothEyesCNN, CdCL, OUCoViT
 from fundusfast.training.config import RunConfig, read_config
 
-MODELS: dict[str, Any] = {"cdcl": CdCL, "oucovit": OUCoViT}
+MODELS: dict[str, Any] = {"cdcl": CdCL, "oucovit": OUCoViT, "both-eyes-cnn": BothEyesCNN}
 CHECKPOINT, LOCK = "checkpoint.pt", ".lock"
 _DIGESTS = ("digest", "pixels")  # format 1 has only the first
 
@@ -48,8 +52,9 @@ def _partial(path: Path) -> Path:
     return path.with_name(f".{path.name}.partial")
 
 
-def write_bytes(path: Path, content: bytes | memoryview) -> None:
+def write_bytes(path: Path, content: bytes | memoryview, private: bool = False) -> None:
     with atomic(path) as partial:
+        partial.touch(0o600 if private else 0o666)
         partial.write_bytes(content)
 
 
@@ -69,10 +74,34 @@ def write_json(path: Path, content: Any) -> None:
     write_bytes(path, (json.dumps(content, indent=2, ensure_ascii=False, allow_nan=False) + "\n").encode())
 
 
-def save(run: Path, model: nn.Module, config: RunConfig) -> None:
+def save(run: Path, model: nn.Module, config: RunConfig, outputs: dict[str, np.ndarray]) -> None:
+    write_bytes(run / "outputs.safetensors", safetensors.numpy.save(outputs))
     weights = {name: tensor.detach().cpu().contiguous() for name, tensor in model.state_dict().items()}
     write_bytes(run / "model.safetensors", safetensors.torch.save(weights))
     write_json(run / "config.json", config.as_json())  # last, so that its presence means the weights are whole
+
+
+@dataclass(frozen=True)
+class Finished:
+    metrics: dict[str, Any]  # as in `metrics.json`
+    config: RunConfig
+    scored: dict[str, Scored]  # val, and then test if there is one
+    fusion: np.ndarray | None  # the weights of CdCL's local branch, on test
+
+    @classmethod
+    def of(cls, metrics: dict[str, Any], config: RunConfig, outputs: dict[str, np.ndarray], manifest: Manifest) -> Self:
+        splits: list[str] = [name for name in ("val", "test") if name in outputs]
+        scored = {name: Scored(manifest.split(name), outputs[name], config.thresholds) for name in splits}
+        return cls(metrics, config, scored, outputs.get("fusion"))
+
+
+def read_results(run: Path) -> tuple[dict[str, Any], RunConfig, dict[str, np.ndarray]]:
+    """A finished run's metrics, its configuration, and its outputs."""
+    try:
+        outputs = safetensors.numpy.load((run / "outputs.safetensors").read_bytes())
+    except safetensors.SafetensorError as error:
+        raise InputError(f"{run / 'outputs.safetensors'} is damaged: {error}") from None
+    return json.loads((run / "metrics.json").read_text(encoding="utf-8")), read_config(run), outputs
 
 
 def load(run_folder: str | Path, device: torch.device | str = "cpu") -> Any:

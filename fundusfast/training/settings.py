@@ -24,6 +24,8 @@ MACHINE_SETTINGS = frozenset(
         "cache",
         "resume",
         "tensorboard",
+        "report",
+        "report_cases",
     }
 )
 
@@ -46,9 +48,11 @@ class DataSettings:
     jitter: float
     seed: int = 0
     split_seed: int = 0  # apart from `seed`, so that runs with several seeds share their test patients
+    fold: int | None = None  # of five; with one, a split column is not used
 
     def __post_init__(self) -> None:
         self._at_least(seed=0, split_seed=0)
+        require(self.fold in (None, *range(5)), f"fold must be from 0 to 4, not {self.fold}")
         require(self.seed < 2**63, f"seed must be below 2^63, not {self.seed}")
         require(self.source is not None or self.source_layout == PLAIN, "the source's table options need `--source`")
         for name, most in (("rotation", 180), ("crop", 0.9), ("jitter", 1)):
@@ -82,10 +86,12 @@ class Settings(DataSettings):
     patience: int | None = None  # a stage stops after this many epochs with no better validation
     resume: bool = False
     tensorboard: bool = False
+    report: bool = True
+    report_cases: int = 0  # the report shows this many of the test images that it got most wrong, with their names
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._at_least(epochs=1, batch_size=1, micro_batch=1, patience=1)
+        self._at_least(epochs=1, batch_size=1, micro_batch=1, patience=1, report_cases=0)
         require(0 < self.lr < math.inf, f"lr must be above 0, not {self.lr}")
         require(0 <= self.ema < 1, f"ema must be at least 0 and below 1, not {self.ema}")
 
@@ -113,10 +119,12 @@ class CdCLSettings(Settings):
     scale_bias_correction: bool = True
     global_branch: bool = True
     average_flips: bool = False
+    baseline: str | None = None  # a name in `BASELINES`, to train that instead of CdCL
+    source_epochs: int | None = None  # of a baseline's stage on the source; None is `epochs`
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._at_least(ratio=1)
+        self._at_least(ratio=1, source_epochs=1)
         require(bool(self.labels), "labels must name at least one column")
         require(0 < self.mixup < 1, f"mixup must be between 0 and 1, not {self.mixup}")
 
@@ -143,6 +151,7 @@ class OUCoViTSettings(Settings):
     adapter: Literal["ffn", "before_ffn", "after_embedding", "before_fc", "none"] = "ffn"
     adapter_width: int = 1
     copula: Literal["likelihood", "paper", "none"] = "likelihood"
+    cnn: bool = False  # the backbone is a CNN: all of it trains, with no LoRA and no adapters
 
     def __post_init__(self) -> None:
         super().__post_init__()

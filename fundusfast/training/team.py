@@ -39,7 +39,7 @@ class Team:
     def gather(self, item: Item) -> list[Item]:
         return [item]
 
-    def from_first(self, item: Item) -> Item:
+    def from_first(self, item: Any) -> Any:
         return item
 
     def copy_from_first(self, tensors: Sequence[Tensor]) -> None:
@@ -76,7 +76,7 @@ class _Processes(Team):
     def gather(self, item: Item) -> list[Item]:
         return self.utils.gather_object([item])
 
-    def from_first(self, item: Item) -> Item:
+    def from_first(self, item: Any) -> Any:
         return self.utils.broadcast_object_list([item])[0]
 
     def copy_from_first(self, tensors: Sequence[Tensor]) -> None:
