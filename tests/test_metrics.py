@@ -56,7 +56,7 @@ def test_intervals_cover_the_truth_when_a_patients_eyes_agree(monkeypatch):
 def test_each_eye_has_its_own_metrics_and_missing_labels_count_for_nothing():
     found = full_metrics(scored({"AL": [0, 0, 0, 0, np.nan]}, [1, 3, -1, 5, 99], continuous=1))[0]["AL"]
     assert [found[key] for key in ("mae", "mae_left", "mae_right", "mse_right", "images")] == [2.5, 1, 4, 17, 4]
-    assert (found["mae_left_lower"], found["mae_left_upper"]) == (1, 1)
+    assert (found["mae_left_lower"], found["mae_right_lower"]) == (None, 3)
 
 
 def test_a_label_with_one_class_is_undefined_and_left_out_of_the_mean():

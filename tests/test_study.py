@@ -37,6 +37,7 @@ def test_the_oucovit_study(tmp_path, epochs, capsys):
     assert [title.split()[0] for title in epochs] == ["warm-up", "no", "copula"] * 3
     assert run(*command, "--folds", 2) == 0
     assert len(epochs) == 18
+    assert not (out / "first-stages").exists()
     assert "lora-r2 − oucovit-r2" in capsys.readouterr().out
 
     assert run("train", "oucovit", *options, "--rank", 2, "--fold", 1, "--out", tmp_path / "alone") == 0

@@ -32,9 +32,9 @@ class Estimate:
         return Estimate(self.value - other.value, self.resamples - other.resamples)
 
     def interval(self) -> tuple[float, float]:
-        """95%, between percentiles."""
+        """95%, between percentiles. NaN if no two resamples differ: a sensitivity of 1 is not thereby certain."""
         defined = self.resamples[~np.isnan(self.resamples)]
-        lower, upper = np.percentile(defined, [2.5, 97.5]) if len(defined) else (np.nan, np.nan)
+        lower, upper = np.percentile(defined, [2.5, 97.5]) if len(defined) and np.ptp(defined) else (np.nan, np.nan)
         return float(lower), float(upper)
 
     def entries(self, name: str) -> dict[str, float | None]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from PIL import Image
+from PIL import Image, ImageOps
 
 from fundusfast.data.images import read_image
 from fundusfast.data.manifest import EYES, Manifest
@@ -129,8 +129,7 @@ def _worst(scored: Scored, config: RunConfig, count: int) -> Iterator[Picture]:
     errors = ((predicted - labels).abs() / spread).dropna(how="all")
     for at in errors.max(axis=1).nlargest(count).index:
         row, name = scored.manifest.rows.iloc[at], errors.loc[at].idxmax()
-        image = Image.fromarray(read_image(row["path"], config.preprocessing))
-        image.thumbnail((280, 280))
+        image = ImageOps.contain(Image.fromarray(read_image(row["path"], config.preprocessing)), (280, 280))
         image.save(content := io.BytesIO(), "JPEG", quality=90)
         who = ", ".join(filter(None, (row["image"], row["patient"] and f"patient {row['patient']}", row["eye"])))
         yield Picture(

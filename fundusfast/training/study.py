@@ -38,9 +38,11 @@ def study(comparison: Comparison) -> pd.DataFrame:
         (out / _MARK).touch()
 
     runs: dict[str, list[Finished]] = {variant.name: [] for variant in comparison.variants}
+    first_stages: list[Path] = []
     for number, (variant, name, settings) in enumerate(planned, 1):
         logger.info("\nRun %d of %d: %s, %s", number, len(planned), variant.name, name)
         shared = None if variant.first_stage is None else out / _SHARED / f"{variant.first_stage}-{name}"
+        first_stages += [shared] if shared else []
         runs[variant.name].append(run := execute(settings, shared))
         require("test" in run.scored, f"a study needs a test split, and {settings.manifest} has none")
 
@@ -54,6 +56,8 @@ def study(comparison: Comparison) -> pd.DataFrame:
             from fundusfast.training.reports import study_report
 
             write_bytes(out / "report.html", study_report(runs, table, comparison.over, against))
-        with contextlib.suppress(FileNotFoundError):
-            shutil.rmtree(out / _SHARED)
+        for folder in first_stages:  # only its own: another process may be training other methods here
+            shutil.rmtree(folder, ignore_errors=True)
+        with contextlib.suppress(OSError):
+            (out / _SHARED).rmdir()
     return table
