@@ -25,5 +25,11 @@ def run(*arguments):
     return exit.value.code
 
 
+def assert_same_metrics(found, expected, rtol):
+    pd.testing.assert_frame_equal(
+        pd.DataFrame(found, dtype=float), pd.DataFrame(expected, dtype=float), rtol=rtol, atol=0
+    )
+
+
 def read(path):
     return json.loads(path.read_text()) if path.suffix == ".json" else pd.read_csv(path, dtype={"patient": str})

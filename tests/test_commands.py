@@ -15,7 +15,7 @@ import fundusfast as ff
 from fundusfast.data.loader import has_dali
 from fundusfast.data.synthetic import draw_both_eyes, draw_diseases
 from fundusfast.errors import InputError
-from tests.commands import CDCL, OUCOVIT, read, run
+from tests.commands import CDCL, OUCOVIT, assert_same_metrics, read, run
 
 
 @pytest.fixture(scope="module")
@@ -63,8 +63,7 @@ def test_metrics_are_those_of_the_predictions(trained, eyes):
 
 def test_evaluate_leaves_out_the_patients_that_the_run_saw(trained, eyes, capsys):
     assert run("evaluate", trained, eyes, "--json") == 0
-    for name, label in json.loads(capsys.readouterr().out).items():
-        assert label == pytest.approx(read(trained / "metrics.json")["test"][name], rel=1e-4)
+    assert_same_metrics(json.loads(capsys.readouterr().out), read(trained / "metrics.json")["test"], rtol=1e-4)
     assert run("evaluate", trained, eyes, "--split", "all") == 0
     assert "177" in capsys.readouterr().out
 

@@ -12,7 +12,7 @@ from PIL import Image
 import fundusfast as ff
 from fundusfast.data.synthetic import draw_both_eyes, draw_diseases
 from fundusfast.evaluation.saliency import saliency
-from tests.commands import COMMON, read, run
+from tests.commands import COMMON, OUCOVIT, read, run
 from tests.helpers import small_vit
 
 SCRIPT, FORMULA = "<script>$\\x$</script>", "=1+1"
@@ -115,6 +115,17 @@ def test_cdcl_reports_its_fusion_weights_and_draws_where_it_looked(tmp_path):
     assert [(Image.open(path).width // 512, path.stat().st_mode & 0o777) for path in overlays] == [(3, 0o600)] * 2
     (tmp_path / "p.csv").unlink()
     assert "p-saliency already exists" in run(*command)
+
+
+@pytest.mark.parametrize("tests", [0, 1, 2])
+def test_a_report_copes_with_hardly_any_test_images(tmp_path, tests):
+    path = draw_both_eyes(tmp_path, 6)
+    splits = ["train"] * 8 + ["val"] * (4 - tests) + ["test"] * tests
+    read(path).assign(HM=[0, 1] * 6, patient=range(12), split=splits).to_csv(path, index=False)
+    options = *OUCOVIT, "--copula", "none", "--report", "--report-cases", 5
+    assert run("train", "oucovit", path, *options, "--out", tmp_path / "run") == 0
+    page, _, photographs = contents(tmp_path / "run/report.html")
+    assert (f"on the {'test' if tests else 'val'} split" in page, photographs) == (True, tests or 4)
 
 
 def test_saliency_is_where_the_evidence_is():

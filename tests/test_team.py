@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 from fundusfast.data.synthetic import draw_both_eyes, draw_diseases
-from tests.commands import CDCL, OUCOVIT, read, run
+from tests.commands import CDCL, OUCOVIT, assert_same_metrics, read, run
 
 
 @pytest.fixture(scope="module")
@@ -51,8 +51,7 @@ def assert_alike(found, expected):
     metrics, configs = (
         [read(folder / name) for folder in (found, expected)] for name in ("metrics.json", "config.json")
     )
-    for label in ("AL", "HM"):
-        assert metrics[0]["test"][label] == pytest.approx(metrics[1]["test"][label], rel=1e-5)
+    assert_same_metrics(metrics[0]["test"], metrics[1]["test"], rtol=1e-5)
     assert metrics[0]["test"]["HM"]["images"] == 19
     torch.testing.assert_close(*([epoch["loss"] for epoch in one["history"]] for one in metrics), rtol=1e-5, atol=0)
     torch.testing.assert_close(configs[0]["gamma"], configs[1]["gamma"], rtol=0, atol=1e-5)
@@ -68,6 +67,17 @@ def test_two_processes_match_one(command, alone, tmp_path):
     done = torchrun(*command, "--micro-batch", 5, "--out", tmp_path)
     assert (done.stdout.count("test split"), done.stderr.count("2 processes")) == (1, 1)
     assert_alike(tmp_path, alone)
+
+
+def test_two_processes_run_a_study_whose_shared_warm_up_resumes_exactly(command, tmp_path):
+    options = *command[1:], "--lora-dropout", 0.2
+    torchrun(
+        "study", *options, "--ranks", 8, "--folds", 1, "--methods", "lora-r8,lora-copula-r8", "--out", tmp_path / "s"
+    )
+    torchrun("train", *options, "--adapter", "none", "--fold", 0, "--out", tmp_path / "one")
+    files = (folder / "model.safetensors" for folder in (tmp_path / "one", tmp_path / "s/lora-copula-r8/fold-0"))
+    assert len({file.read_bytes() for file in files}) == 1
+    assert {*read(tmp_path / "s/table.csv")["method"]} == {"lora-r8", "lora-copula-r8"}
 
 
 def test_two_processes_predict_with_the_batchnorm_statistics_that_are_saved(tmp_path):

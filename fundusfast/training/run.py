@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -49,28 +49,17 @@ def execute(settings: CdCLSettings | OUCoViTSettings, shared: Path | None = None
     alike = all(identity == checkpoints.identity for identity in team.gather(checkpoints.identity))
     require(alike, "the processes differ in their settings, data or pretrained weights")
 
-    with ExitStack() as stack:
-        if team.rank == 0:
-            stack.enter_context(checkpoints.held(settings.resume))
+    with checkpoints.held(settings.resume) if team.rank == 0 else nullcontext():
         if team.from_first(checkpoints.metrics is not None):
             logger.info("%s is finished already", out)
         else:
-            stack.enter_context(_advice_on_memory(settings))
-            trainer, state = _trainer(method, settings, team, dtype), checkpoints.state
-            if team.rank == 0:
-                run_folder.write_splits(out, method.manifest)
-                trainer.listeners.append(checkpoints.save)
-                if shared is not None:
-                    first_stage = FirstStage(shared, checkpoints.identity)
-                    state = state or first_stage.state()
-                    trainer.listeners.append(first_stage.save)
-            if (state := team.from_first(state)) is not None:
-                trainer.resume(state)
-                logger.info("Going on after %s", last_epoch(state))
-            if settings.tensorboard and team.rank == 0:
-                trainer.listeners.append(stack.enter_context(tensorboard.writer(out, trainer.progress.history)))
-            with use_backend(settings.backend):
-                _finish(trainer, settings, checkpoints.identity)
+            with _advice_on_memory(settings), ExitStack() as logs:
+                trainer = _trainer(method, settings, team, dtype)
+                _attach(trainer, checkpoints, shared)
+                if settings.tensorboard and team.rank == 0:
+                    trainer.listeners.append(logs.enter_context(tensorboard.writer(out, trainer.progress.history)))
+                with use_backend(settings.backend):
+                    _finish(trainer, settings, checkpoints.identity)
     metrics, config, outputs = team.from_first(run_folder.read_results(out) if team.rank == 0 else None)
     finished = Finished.of(metrics, config, outputs, method.manifest)
     # After the run is safe. A later call writes one that is missing, or that is now to show patients.
@@ -118,6 +107,21 @@ def _trainer(method: Method, settings: Settings, team: Team, dtype: torch.dtype)
     logger.info("%s images; %s, %s, %s loader", sizes, where, name_of(dtype), loader.name)
     method.model.to(device)
     return Trainer(method, loader, team, dtype, settings.ema, settings.cuda_graph, settings.micro_batch)
+
+
+def _attach(trainer: Trainer, checkpoints: Checkpoints, shared: Path | None) -> None:
+    """Has the first process save each epoch, and puts all where this run, or else the shared stage, had got to."""
+    state = checkpoints.state
+    if trainer.team.rank == 0:
+        run_folder.write_splits(checkpoints.run, trainer.method.manifest)
+        trainer.listeners.append(checkpoints.save)
+        if shared is not None:
+            first_stage = FirstStage(shared, checkpoints.identity)
+            state = state or first_stage.state()
+            trainer.listeners.append(first_stage.save)
+    if (state := trainer.team.from_first(state)) is not None:
+        trainer.resume(state)
+        logger.info("Going on after %s", last_epoch(state))
 
 
 def _finish(trainer: Trainer, settings: Settings, identity: dict[str, Any]) -> None:

@@ -1,6 +1,7 @@
 """A study: every run of a comparison, and its table."""
 
 import contextlib
+import gc
 import logging
 import shutil
 from dataclasses import replace
@@ -44,6 +45,7 @@ def study(comparison: Comparison) -> pd.DataFrame:
         shared = None if variant.first_stage is None else out / _SHARED / f"{variant.first_stage}-{name}"
         first_stages += [shared] if shared else []
         runs[variant.name].append(run := execute(settings, shared))
+        gc.collect()  # fused modules refer to themselves, so the last model would stay on the GPU beside the next
         require("test" in run.scored, f"a study needs a test split, and {settings.manifest} has none")
 
     scored = {name: [run.scored["test"] for run in found] for name, found in runs.items()}
