@@ -6,6 +6,7 @@ import pytest
 import torch
 from PIL import Image
 
+import fundusfast as ff
 from fundusfast.data import threads
 from fundusfast.data.augmentation import Augmentation, Views
 from fundusfast.data.batches import Sampler
@@ -19,7 +20,7 @@ from fundusfast.errors import BackendError, InputError
 from tests.helpers import DEVICE
 
 needs_dali = pytest.mark.skipif(not has_dali(), reason="DALI is not installed")
-LOADERS = ["torch", pytest.param("dali", marks=needs_dali)]
+LOADERS = ["torch", "reference", pytest.param("dali", marks=needs_dali)]
 # It leaves grey levels as they are. The drawn images are too small to prescale, and have no margins.
 LEVELS = Preprocessing(48, 61, (0, 0, 0), (1 / 255,) * 3, crop_margins=False, prescale=False)
 STRONG = Augmentation(rotation=180, flip=True, crop=0.05, jitter=0.3)
@@ -38,7 +39,10 @@ def files(sets):
 
 
 def load(name, batches, mixup=None, preprocessing=LEVELS):
-    return [[t.cpu() for t in batch] for batch in Loader(preprocessing, DEVICE, name)(batches, mixup)]
+    """The PyTorch loader on the reference backend runs what a GPU would."""
+    loader = Loader(preprocessing, DEVICE, "dali" if name == "dali" else "torch")
+    with ff.use_backend("reference" if name == "reference" else "auto"):
+        return [[t.cpu() for t in batch] for batch in loader(batches, mixup)]
 
 
 @needs_dali
@@ -167,7 +171,7 @@ def test_an_epoch_is_the_same_on_any_number_of_threads(sets, name, monkeypatch):
     assert not torch.equal(first[0][0], epoch(6, 1)[0][0])
 
 
-@pytest.mark.parametrize("name", LOADERS)
+@pytest.mark.parametrize("name", [LOADERS[0], LOADERS[2]])
 def test_a_loader_reads_only_a_few_batches_ahead(files, name):
     batches = iter([[Views.plain(files[0])]] * 100)
     next(Loader(LEVELS, DEVICE, name)(batches))

@@ -50,11 +50,11 @@ def decode(encoded: bytes, preprocessing: Preprocessing) -> tuple[np.ndarray, Fa
 
 def _decode(encoded: bytes, preprocessing: Preprocessing) -> tuple[np.ndarray, Facts]:
     file, eye = open_image(encoded)
-    (width, height), jpeg = file.size, file.format in ("JPEG", "MPO")
+    jpeg = file.format in ("JPEG", "MPO")
     # A PNG's tag may follow its pixels. Loading a TIFF turns it, and removes its tag.
     if not jpeg:
         file.load()
-    orientation = file.getexif().get(ExifTags.Base.Orientation, 1)
+    (width, height), orientation = file.size, file.getexif().get(ExifTags.Base.Orientation, 1)
     turned = orientation in (5, 6, 7, 8)
 
     def place(box: Box) -> tuple[int, int, tuple[int, int]]:

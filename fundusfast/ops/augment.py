@@ -26,8 +26,9 @@ def augment(
     fits = other is None or (other.shape, other.dtype, other.device) == (canvases.shape, torch.float32, canvases.device)
     require(fits, "mixup needs two batches of one shape")
     scale = np.array([np.full(3, 1 / 255), -np.broadcast_to(mean, 3)]) / std
-    matrices = (
-        torch.from_numpy(m.astype(np.float32)).to(canvases.device, non_blocking=True) for m in (warp, colour, scale)
-    )
     kernel = canvases.is_cpu and takes_kernel("augment", "C++", canvases)
-    return leaves("augment", kernel).augment(canvases, *matrices, other, share)
+    still = not kernel and (warp == np.eye(2, 3)).all()  # the reference would round on its way through a grid
+    matrices = [
+        torch.from_numpy(m.astype(np.float32)).to(canvases.device, non_blocking=True) for m in (warp, colour, scale)
+    ]
+    return leaves("augment", kernel).augment(canvases, None if still else matrices[0], *matrices[1:], other, share)
