@@ -17,6 +17,10 @@ class TrainingError(FundusfastError, RuntimeError):
     """Training cannot go on."""
 
 
+class ExportError(FundusfastError, RuntimeError):
+    """An export differs too much from its model."""
+
+
 def require(condition: bool, message: str) -> None:
     if not condition:
         raise InputError(message)

@@ -115,3 +115,12 @@ def test_shapes(patients, continuous, binary):
 def test_bad_input_is_named(change, message):
     with pytest.raises(InputError, match=message):
         ff.predict_joint(**{"mean": [[0, 0]], "logit": [[0, 0]], "sigma": SIGMA, "gamma": GAMMA} | change)
+
+
+@pytest.mark.parametrize("rho", [-0.999, -0.3, 0, 0.6, 0.999])
+def test_both_eyes_chances_are_those_of_log_ndtr2(rho):
+    logit = torch.cartesian_prod(*[torch.tensor([-30, -9, -1, 0, 1e-9, 2, 12], dtype=torch.float64)] * 2)
+    found = ff.predict_joint(logit[:, :0], logit, [], [[1, rho], [rho, 1]])
+    h, k = (logit.sign() * -torch.special.ndtri((-logit.abs()).sigmoid())).T
+    torch.testing.assert_close(found.both[:, 0], ff.ops.log_ndtr2(h, k, rho).exp(), atol=1e-13, rtol=0)
+    torch.testing.assert_close(found.either[:, 0], -ff.ops.log_ndtr2(-h, -k, rho).expm1(), atol=1e-13, rtol=0)

@@ -8,7 +8,7 @@ from typer import Context, Option
 
 from fundusfast.errors import InputError, require
 
-_PATHS = ("manifest", "out", "source", "images", "source_images", "cache_dir")
+_PATHS = ("manifest", "out", "source", "images", "source_images", "cache_dir", "weights", "peft")
 
 
 def _use(context: Context, path: Path | None) -> None:

@@ -5,7 +5,7 @@ import sys
 
 from typer import Typer
 
-from fundusfast.cli import check, demo, diagnose, study, train, use
+from fundusfast.cli import check, demo, diagnose, export, study, train, use
 from fundusfast.errors import FundusfastError
 from fundusfast.progress import speaks
 
@@ -17,7 +17,8 @@ app = Typer(
 )
 app.add_typer(train.app, name="train")
 app.add_typer(study.app, name="study")
-for command in (check.check, use.evaluate, use.predict, demo.demo, diagnose.doctor, diagnose.bench):
+_USING = use.evaluate, use.predict, export.export, export.import_cdcl
+for command in (check.check, *_USING, demo.demo, diagnose.doctor, diagnose.bench):
     app.command()(command)
 
 

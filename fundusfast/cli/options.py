@@ -17,6 +17,8 @@ Source = Annotated[Path | None, Option(help="Manifest of ordinary fundus photos 
 Continuous = Annotated[list[str] | None, Option(help="Continuous label columns, separated by commas.")]
 Binary = Annotated[list[str] | None, Option(help="Binary label columns, separated by commas.")]
 ImageSize = Annotated[str | None, Option(help="Pixels: a side, or HEIGHTxWIDTH.")]
+Eye = Annotated[str | None, Option(help="left or right: the eye of every image file, for OU-CoViT.")]
+Base = Annotated[str | None, Option(help="Where the run's frozen weights now are: a file, or a transformers folder.")]
 Seed = Annotated[int, Option(help="Of the weights, order, augmentation and dropout.")]
 SplitSeed = Annotated[int, Option(help="Of the 6:2:2 split by patient, if the manifest has no split column.")]
 
@@ -55,6 +57,9 @@ Jitter = Annotated[float | None, _augmentation(help="Change brightness, contrast
 _machine = partial(Option, rich_help_panel="Machine")
 Device = Annotated[str, _machine(help="auto, cpu, cuda or cuda:N.")]
 Loader = Annotated[settings.LoaderName, _machine(help="auto: DALI only to train on a GPU with no cache.")]
+MaxMemory = Annotated[
+    str | None, _machine(metavar="SIZE", help="Stay under this, such as 4GiB: of the GPU's memory, or else of the RAM.")
+]
 Precision = Annotated[settings.Precision, _machine(help="auto: bf16 where the hardware has it; fp16 on a T4 or V100.")]
 
 
@@ -70,7 +75,9 @@ def layout(column: list[str] | None, images: Path | None, sheet: str | None, enc
 
 def parsed(options: dict[str, Any]) -> dict[str, Any]:
     """A command's options, as the fields of its settings."""
-    options = {**options, "image_size": _size(options["image_size"])}
+    options = {**options, "image_size": size_in_pixels(options["image_size"])}
+    if "max_memory" in options:
+        options["max_memory"] = size_in_bytes(options["max_memory"])
     for name in options.keys() & {"labels", "continuous", "binary", "targets"}:
         options[name] = names(options[name])
     for prefix in ("", "source_") if "source" in options else ("",):
@@ -79,7 +86,16 @@ def parsed(options: dict[str, Any]) -> dict[str, Any]:
     return options
 
 
-def _size(text: str | None) -> tuple[int, int] | None:
+def size_in_bytes(text: str | None) -> int | None:
+    """GB and MB are decimal; the others are binary, as nvidia-smi's are."""
+    if text is None:
+        return None
+    if not (match := re.fullmatch(r"(\d{1,9}(?:\.\d+)?) *([mg])(b|ib|)", text.strip().lower())):
+        raise InputError(f"--max-memory must be like 4GiB, 1.5GB or 900MiB, not {text!r}")
+    return int(float(match[1]) * (1000 if match[3] == "b" else 1024) ** (2 if match[2] == "m" else 3))
+
+
+def size_in_pixels(text: str | None) -> tuple[int, int] | None:
     if text is None:
         return None
     if not (match := re.fullmatch(r"(\d{1,9})(?:\s*[xX×,]\s*(\d{1,9}))?", text.strip())):

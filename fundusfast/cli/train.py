@@ -17,7 +17,8 @@ Kind = TypeVar("Kind", CdCLSettings, OUCoViTSettings)
 CDCL_SIZE = "x".join(map(str, CdCLSettings.image_size or ()))
 
 Out = Annotated[Path, Option(help="The run folder to create.", show_default=False)]
-Backbone = Annotated[str, Option(help="A timm model name.")]
+Backbone = Annotated[str, Option(help="A timm model name; for OU-CoViT, also a transformers ViT's name or folder.")]
+Weights = Annotated[Path | None, Option(help="A file with the backbone's weights, such as RETFound's.")]
 Rate = Annotated[float, Option(help="Learning rate.")]
 Pretrained = Annotated[bool, Option(help="Start from the backbone's published weights.")]
 Ema = Annotated[float, Option(help="Keep a moving average of the weights, with this decay a step; 0 is off.")]
@@ -67,6 +68,7 @@ def cdcl(
     baseline: Annotated[str | None, _method("Instead of CdCL: source-only, target-only or source-then-target.")] = None,
     source_epochs: Annotated[int | None, _method("A baseline's passes over the source; by default --epochs.")] = None,
     pretrained: Pretrained = Settings.pretrained,
+    weights: Weights = None,
     column: shared.Columns = None,
     images: shared.Images = None,
     sheet: shared.Sheet = None,
@@ -96,6 +98,7 @@ def cdcl(
     device: shared.Device = Settings.device,
     cuda_graph: CudaGraph = Settings.cuda_graph,
     micro_batch: MicroBatch = None,
+    max_memory: shared.MaxMemory = None,
     resume: Resume = Settings.resume,
     tensorboard: TensorBoard = Settings.tensorboard,
     report: Report = Settings.report,
@@ -133,7 +136,9 @@ def oucovit(
         Literal["likelihood", "paper", "none"], _method("How to estimate the copula; none keeps MSE + BCE.")
     ] = OUCoViTSettings.copula,
     cnn: Annotated[bool, _method("The backbone is a CNN: train all of it, with no LoRA or adapters.")] = False,
+    peft: Annotated[Path | None, _method("A PEFT adapter's folder, for LoRA to start from.")] = None,
     pretrained: Pretrained = Settings.pretrained,
+    weights: Weights = None,
     column: shared.Columns = None,
     images: shared.Images = None,
     sheet: shared.Sheet = None,
@@ -159,6 +164,7 @@ def oucovit(
     device: shared.Device = Settings.device,
     cuda_graph: CudaGraph = Settings.cuda_graph,
     micro_batch: MicroBatch = None,
+    max_memory: shared.MaxMemory = None,
     resume: Resume = Settings.resume,
     tensorboard: TensorBoard = Settings.tensorboard,
     report: Report = Settings.report,

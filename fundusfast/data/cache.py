@@ -46,7 +46,8 @@ class ImageCache:
         self.shape, self.size = preprocessing.shape, math.prod(preprocessing.shape)
         self.whole = True  # every image offered is in it
         user = os.getuid() if hasattr(os, "getuid") else None
-        key = repr((self.shape, preprocessing.crop_margins, preprocessing.prescale, REVISION, PIL.__version__, user))
+        steps = preprocessing.crop_margins, preprocessing.prescale, preprocessing.stretch
+        key = repr((self.shape, *steps, REVISION, PIL.__version__, user))
         self.folder = root / f"images-{self.shape[0]}x{self.shape[1]}-{digest_of(key.encode())[:12]}"
         self.folder.mkdir(0o700, parents=True, exist_ok=True)
         if user is not None:

@@ -80,13 +80,17 @@ def _decode(encoded: bytes, preprocessing: Preprocessing) -> tuple[np.ndarray, F
             image, shrunk = _load(open_image(encoded)[0], factor(box))
 
     top, left, size = place(box)
-    image = _scale(image, [edge / shrunk for edge in box], size, preprocessing.prescale)
+    part = [edge / shrunk for edge in box]
+    if preprocessing.stretch:
+        image = image.transform(size, Image.Transform.EXTENT, part, Image.Resampling.BILINEAR)
+    else:
+        image = _scale(image, part, size, preprocessing.prescale)
     pixels = np.asarray(image.transpose(_UPRIGHT[orientation]) if orientation in _UPRIGHT else image)
     canvas = np.zeros(preprocessing.shape, np.uint8)
     canvas[top : top + pixels.shape[0], left : left + pixels.shape[1]] = pixels
     dark = (brightest_channel(pixels[::4, ::4]) <= _DARK_LEVEL).mean() >= _DARK_SHARE
     ordinary = file.format == "JPEG" and file.mode in ("RGB", "L") and orientation not in _UPRIGHT
-    return canvas, Facts(box if ordinary else None, eye, bool(dark))
+    return canvas, Facts(box if ordinary and not preprocessing.stretch else None, eye, bool(dark))
 
 
 def _scale(image: Image.Image, part: list[float], size: tuple[int, int], prescale: bool) -> Image.Image:

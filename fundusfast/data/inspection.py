@@ -91,13 +91,16 @@ def _inspect(path: str, preprocessing: Preprocessing, image_cache: ImageCache | 
             pixels = digest_of(canvas.data)
             if image_cache:
                 image_cache.store(digest, canvas, pixels, facts, still_to_come)
-    except (FileNotFoundError, NotADirectoryError):
-        return _Found(fault=_MISSING)
-    except OSError as error:
-        return _Found(fault=f"cannot be read: {error.strerror}")
-    except InputError as error:
-        return _Found(fault=str(error))
+    except (OSError, InputError) as error:
+        return _Found(fault=fault_of(error))
     return _Found(digest, "" if facts.dark else pixels, facts.box, facts.eye)
+
+
+def fault_of(error: OSError | InputError) -> str:
+    """Words to follow a file's name."""
+    if isinstance(error, FileNotFoundError | NotADirectoryError):
+        return _MISSING
+    return f"cannot be read: {error.strerror}" if isinstance(error, OSError) else str(error)
 
 
 def _names_in(folder: Path) -> dict[str, str]:

@@ -56,6 +56,9 @@ class Manifest:
     def with_column(self, name: str, values: Any) -> "Manifest":
         return replace(self, rows=self.rows.assign(**{name: values}))
 
+    def as_one_patient(self, eyes: Sequence[str]) -> "Manifest":
+        return replace(self, rows=self.rows.assign(eye=eyes, row=1), row_per_patient=True)
+
     def has(self, column: str) -> bool:
         return bool((self.rows[column] != "").any())
 
@@ -80,7 +83,7 @@ class Manifest:
         return (self.rows["eye"] == "right").to_numpy().astype(np.int64)
 
 
-def manifest_of_images(paths: Sequence[Path], eye: str | None) -> Manifest:
+def manifest_of_images(paths: Sequence[str | Path], eye: str | None) -> Manifest:
     """A manifest, without patients or labels, for files given one by one."""
     word = EYE_WORDS.get(eye.casefold()) if eye else ""
     require(word is not None, f"eye must be left or right, not {eye!r}")

@@ -46,12 +46,12 @@ def read_table(path: Path, wanted: Collection[str], layout: Layout = PLAIN) -> T
     return _below_header(path, pd.DataFrame(rows[header:], dtype=object), header)
 
 
-def write_table(path: Path, columns: Mapping[str, Any]) -> None:
-    """Writes a new file. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+def write_table(path: Path, columns: Mapping[str, Any], append: bool = False) -> None:
+    """Writes a new file, or more rows. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
     table = pd.DataFrame({_as_text(name): values for name, values in columns.items()})
     for name in table.select_dtypes(exclude="number"):
         table[name] = table[name].map(_as_text)
-    table.to_csv(path, index=False, mode="x", float_format="%.7g")
+    table.to_csv(path, index=False, mode="a" if append else "x", header=not append, float_format="%.7g")
 
 
 def _as_text(cell: str) -> str:

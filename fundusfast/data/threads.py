@@ -1,21 +1,25 @@
 """Work on threads, a bounded way ahead of its reader. Pillow, hashlib and NumPy let go of the interpreter."""
 
 import os
+import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
-
-import torch
 
 Label = TypeVar("Label")
 Result = TypeVar("Result")
 
 
 def thread_count() -> int:
-    """torchrun leaves each process one thread of PyTorch's, but a share of the cores."""
+    """As many as PyTorch has, if it is loaded. torchrun leaves each process one of those, but a share of the cores."""
     share = (os.cpu_count() or 1) // int(os.environ["LOCAL_WORLD_SIZE"]) if "LOCAL_WORLD_SIZE" in os.environ else 1
-    return min(16, max(share, torch.get_num_threads()))
+    return min(16, max(share, sys.modules["torch"].get_num_threads() if "torch" in sys.modules else cores()))
+
+
+def cores() -> int:
+    """Those that this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def run_groups(

@@ -1,8 +1,6 @@
 """Time and memory of several ways to take one step, measured side by side."""
 
-import itertools
 import math
-import os
 import statistics
 import time
 import weakref
@@ -14,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fundusfast.diagnostics.device_memory import peak_of
 from fundusfast.ops.backend import Backend, use_backend
 
 Measurements = dict[str, dict[str, Any]]
@@ -83,19 +82,5 @@ def saved_bytes(held: Iterable[Tensor]) -> Iterator[list[int]]:
 def _memory(variant: Variant, device: torch.device) -> dict[str, float]:
     held = {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in variant.held}
     with saved_bytes(variant.held) as saved:
-        peak = _peak(variant, device)
+        peak = peak_of(lambda: _time(variant, device, 1), device)
     return {"saved_mib": sum(saved) / 2**20, "peak_mib": (peak + sum(held.values())) / 2**20}
-
-
-def _peak(variant: Variant, device: torch.device) -> int:
-    """Bytes above those that the step began with."""
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats(device)
-        before = torch.cuda.memory_allocated(device)
-        _time(variant, device, 1)
-        return torch.cuda.max_memory_allocated(device) - before
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler writes to stderr
-    with torch.autograd.profiler.profile(profile_memory=True) as profile:
-        _time(variant, device, 1)
-    events = sorted((e.start_ns(), e.nbytes()) for e in profile.kineto_results.events() if e.name() == "[memory]")
-    return max(itertools.accumulate((size for _, size in events), initial=0))

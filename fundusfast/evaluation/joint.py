@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fundusfast.copula import predict_joint
+from fundusfast.copula.conditional import conditional, eye_pairs
 from fundusfast.data.manifest import Manifest
 from fundusfast.data.patients import by_image, pair_eyes, paired
 
@@ -27,16 +27,18 @@ def joint_columns(
     """
     pairs = pair_eyes(manifest)
     measured = manifest.labels[list(given)].reindex(columns=[*continuous, *binary]).to_numpy(float)
+    measured = np.where(np.isnan(outputs), np.nan, measured)  # with no prediction, a value tells nothing of the error
     mean, logit = paired(outputs, pairs, len(continuous))
     y_continuous, y_binary = paired(measured, pairs, len(continuous))
-    found = predict_joint(mean, logit, joint["sigma"], joint["gamma"], y_continuous, y_binary, level)
+    sigma, gamma = np.array(joint["sigma"]), np.array(joint["gamma"])
+    found = conditional(mean, logit, sigma, gamma, y_continuous, y_binary, level, eye_pairs(logit.shape[1]))
     parts = (
         (continuous, {"": found.mean, "lower": found.lower, "upper": found.upper}),
-        (binary, {"": found.probability, "either": found.either.repeat(1, 2), "both": found.both.repeat(1, 2)}),
+        (binary, {"": found.probability, "either": np.tile(found.either, 2), "both": np.tile(found.both, 2)}),
     )
     columns: dict[tuple[str, str], np.ndarray] = {}
     for names, tables in parts:
-        per_image = {part: by_image(values.numpy(), pairs) for part, values in tables.items()}
+        per_image = {part: by_image(values, pairs) for part, values in tables.items()}
         columns |= {(name, part): values[:, i] for i, name in enumerate(names) for part, values in per_image.items()}
     return columns
 

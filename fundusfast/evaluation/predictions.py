@@ -2,17 +2,14 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from pathlib import Path
 
 import numpy as np
 import torch
-from scipy.special import expit
 from torch import Tensor, nn
 
 from fundusfast.data.augmentation import Views
 from fundusfast.data.loader import Loader
 from fundusfast.data.manifest import Manifest
-from fundusfast.data.table import write_table
 from fundusfast.errors import TrainingError
 from fundusfast.models import BothEyes
 from fundusfast.nn import AdaptiveFeatureFusion
@@ -54,12 +51,3 @@ def predict(
         image = manifest.rows["image"].iloc[np.isfinite(outputs).all(1).argmin()]
         raise TrainingError(f"the model's output for {image} is not finite; train with a lower learning rate")
     return outputs
-
-
-def point_columns(outputs: np.ndarray, labels: list[str], continuous: int) -> dict[str, np.ndarray]:
-    """Continuous labels in their own units, binary labels as probabilities."""
-    return {name: outputs[:, i] if i < continuous else expit(outputs[:, i]) for i, name in enumerate(labels)}
-
-
-def write_predictions(path: Path, manifest: Manifest, columns: dict[str, np.ndarray]) -> None:
-    write_table(path, {name: manifest.rows[name].to_numpy() for name in ("image", "patient", "eye")} | columns)

@@ -1,6 +1,6 @@
 """Where a model looked, by Grad-CAM, drawn over what it saw."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -11,14 +11,11 @@ import torch.nn.functional as F
 from matplotlib import colormaps
 from torch import Tensor
 
-from fundusfast.data.augmentation import Views
 from fundusfast.data.contact_sheet import Strip, draw_sheet
-from fundusfast.data.loader import Loader
-from fundusfast.data.manifest import Manifest
+from fundusfast.data.preprocessing import Preprocessing
 from fundusfast.evaluation.predictions import forward
 from fundusfast.models import BothEyesCNN, CdCL
 from fundusfast.ops import use_backend
-from fundusfast.progress import track
 
 _TILE, _ACROSS = 512, 4  # pixels, and pictures in a strip
 
@@ -59,27 +56,16 @@ def _contributions(outputs: Tensor, activations: Tensor) -> Tensor:
     return torch.stack(gradients, 1) * activations.detach()[:, None]
 
 
-def write_overlays(
-    folder: Path, model: Any, manifest: Manifest, loader: Loader, values: dict[str, np.ndarray]
-) -> list[str]:
-    """A PNG for each image, with a panel for each label in `values`. Returns the files' names."""
-    canvas, names = loader.preprocessing, []
-    mean, std = (np.array(part) for part in (canvas.mean, canvas.std))
-    eyes, files = torch.from_numpy(manifest.eyes).to(loader.device), manifest.files
-    for i, (images,) in enumerate(track(loader([Views.plain([file])] for file in files), "Drawing", len(files))):
-        maps = F.interpolate(saliency(model, images, eyes[i : i + 1]), canvas.shape[:2], mode="bicubic")[0].relu()
-        heats = (maps / maps.amax((1, 2), keepdim=True).clamp_min(1e-20)).cpu().numpy()
-        picture = (images[0].permute(1, 2, 0).cpu().numpy() * std + mean).clip(0, 1)
-        grey = picture.mean(2, keepdims=True)  # a retina's own reds would pass for heat
-        panels = [
-            picture,
-            *(grey + 0.7 * heat[..., None] * (colormaps["turbo"](heat)[..., :3] - grey) for heat in heats),
-        ]
-        shown = (255 * np.stack(panels)).round().astype(np.uint8)
-        captions = ["As the model saw it", *(f"{label} {column[i]:.3g}" for label, column in values.items())]
-        strips = [
-            Strip("", shown[at : at + _ACROSS], captions[at : at + _ACROSS]) for at in range(0, len(shown), _ACROSS)
-        ]
-        names.append(f"{i + 1}-{Path(files[i].path).stem[:50]}.png")
-        draw_sheet(folder / names[-1], strips, _TILE)
-    return names
+def write_overlay(
+    path: Path, model: Any, image: Tensor, eye: Tensor, canvas: Preprocessing, values: Mapping[str, float]
+) -> None:
+    """A PNG of a batch of one image, with a panel for each label in `values`."""
+    maps = F.interpolate(saliency(model, image, eye), canvas.shape[:2], mode="bicubic")[0].relu()
+    heats = (maps / maps.amax((1, 2), keepdim=True).clamp_min(1e-20)).cpu().numpy()
+    picture = (image[0].permute(1, 2, 0).cpu().numpy() * np.array(canvas.std) + np.array(canvas.mean)).clip(0, 1)
+    grey = picture.mean(2, keepdims=True)  # a retina's own reds would pass for heat
+    panels = [picture, *(grey + 0.7 * heat[..., None] * (colormaps["turbo"](heat)[..., :3] - grey) for heat in heats)]
+    shown = (255 * np.stack(panels)).round().astype(np.uint8)
+    captions = ["As the model saw it", *(f"{label} {value:.3g}" for label, value in values.items())]
+    strips = [Strip("", shown[at : at + _ACROSS], captions[at : at + _ACROSS]) for at in range(0, len(shown), _ACROSS)]
+    draw_sheet(path, strips, _TILE)

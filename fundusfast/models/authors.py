@@ -1,9 +1,10 @@
 """Checkpoints of the CdCL authors' implementation."""
 
-import re
 from collections.abc import Mapping
 
 from torch import Tensor
+
+from fundusfast.models.checkpoints import renamed
 
 _RENAMES = {
     r"^module\.": "",
@@ -19,12 +20,7 @@ _RENAMES = {
 def from_cdcl_authors(state_dict: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Renames the head's keys to those of `ff.CdCL`. Other keys pass through, for `load_state_dict` to judge.
 
-    The fusion score's bias is dropped: the softmax cancels it. The authors' weights expect images as `x / 255`.
+    The backbone's unused classifier is dropped, and the fusion score's bias, which the softmax cancels.
+    The authors' weights expect images as `x / 255`.
     """
-    renamed = {}
-    for key, tensor in state_dict.items():
-        for pattern, replacement in _RENAMES.items():
-            key = re.sub(pattern, replacement, key)
-        renamed[key] = tensor
-    renamed.pop("head.fc2.bias", None)
-    return renamed
+    return renamed(state_dict, _RENAMES, dropped=r"head\.fc2\.bias$|backbone\.classifier\.")

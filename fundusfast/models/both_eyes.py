@@ -1,6 +1,7 @@
 """Models that score both eyes: what they share, and the one on a CNN."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, cast
 
 import torch
@@ -85,10 +86,11 @@ class BothEyesCNN(BothEyes):
         *,
         num_continuous: int = 1,
         num_binary: int = 1,
+        weights: str | Path | None = None,
     ) -> None:
         super().__init__()
         check_memory(memory)
-        self.backbone: Any = cast(Any, create_backbone(backbone, pretrained))
+        self.backbone: Any = cast(Any, create_backbone(backbone, pretrained, weights))
         require(not isinstance(self.backbone, VisionTransformer), f"the backbone {backbone!r} is a ViT, not a CNN")
         fuse_blocks(self.backbone)
         use_channels_last(self.backbone)

@@ -1,5 +1,6 @@
 """CdCL: cross-domain collaborative learning for wide-field fundus images."""
 
+from pathlib import Path
 from typing import Any, cast
 
 import torch
@@ -20,6 +21,7 @@ class CdCL(nn.Module):
     `ratio` is the paper's r: 3 for wide-field images, 4 for ultra-wide-field ones.
     `scale_bias_correction=False` and `global_branch=False` are its ablations.
     With `average_flips`, eval mode averages the logits of an image and its three mirror images.
+    `weights` is a file with the backbone's, to load instead of the published ones.
     """
 
     def __init__(
@@ -36,13 +38,16 @@ class CdCL(nn.Module):
         num_heads: int = 8,
         drop_rate: float = 0.2,
         drop_path_rate: float = 0.2,
+        weights: str | Path | None = None,
     ) -> None:
         super().__init__()
         check_memory(memory)
         require(num_classes >= 1, f"num_classes must be at least 1, not {num_classes}")
         require(scale_bias_correction or global_branch, "CdCL needs the scale-bias correction or the global branch")
         if isinstance(backbone, str):
-            backbone = _create(backbone, pretrained, drop_path_rate)
+            backbone = _create(backbone, pretrained, weights, drop_path_rate)
+        else:
+            require(weights is None, "weights applies to a backbone given by name; a module has its own")
         usable = hasattr(backbone, "forward_features") and hasattr(backbone, "num_features")
         require(usable, "backbone must be a timm name, or a module with forward_features() and num_features")
         self.backbone: Any = backbone
@@ -81,13 +86,13 @@ class CdCL(nn.Module):
         return self.head(mean, local) if self.global_branch else self.head(local)
 
 
-def _create(name: str, pretrained: bool, drop_path_rate: float) -> nn.Module:
+def _create(name: str, pretrained: bool, weights: str | Path | None, drop_path_rate: float) -> nn.Module:
     try:
-        backbone = create_backbone(name, pretrained, drop_path_rate=drop_path_rate)
+        backbone = create_backbone(name, pretrained, weights, drop_path_rate=drop_path_rate)
     except InputError as error:
         if "drop_path_rate" not in str(error):
             raise
-        backbone = create_backbone(name, pretrained)  # DenseNet and other older CNNs have no drop-path
+        backbone = create_backbone(name, pretrained, weights)  # DenseNet and other older CNNs have no drop-path
     # Some timm CNNs keep layers after pooling, which CdCL never runs; DDP would wait for their gradients.
     for part in ("head", "pre_logits"):
         if isinstance(unused := getattr(backbone, part, None), nn.Module):

@@ -1,7 +1,8 @@
 """OU-CoViT: a frozen ViT with LoRA and per-eye adapters that scores both eyes."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, Literal, cast, get_args
 
 import torch
@@ -12,8 +13,10 @@ from fundusfast.errors import InputError, require
 from fundusfast.models.backbone import create_backbone
 from fundusfast.models.both_eyes import BothEyes
 from fundusfast.nn import DualAdaptBlock, EyeAdapter
+from fundusfast.nn.overrides import is_watched
 from fundusfast.nn.recompute import Memory, check_memory
 from fundusfast.nn.vit import embed, needs_only_first_token, run_blocks
+from fundusfast.ops.backend import is_exporting
 
 AdapterPosition = Literal["ffn", "before_ffn", "after_embedding", "before_fc"]
 
@@ -22,8 +25,9 @@ class OUCoViT(BothEyes):
     """`model(left, right)` gives `mean` and `logit`, each (patients, 2 × labels): left eye, then right.
 
     `backbone` is a timm ViT or its name. A module is frozen and shared, not copied, and still runs on its own.
-    `adapter` is one of the paper's four positions, or None for LoRA alone. `image_size` is for a backbone given
-    by name. The head works on standardised labels; after `set_label_scale`, `mean` is in the labels' units.
+    `adapter` is one of the paper's four positions, or None for LoRA alone. A name goes to `create_backbone`, with
+    `image_size`, `weights` and `backbone_options`. The head works on standardised labels; after `set_label_scale`,
+    `mean` is in the labels' units.
     """
 
     def __init__(
@@ -42,15 +46,19 @@ class OUCoViT(BothEyes):
         adapter_width: int = 1,
         adapter_scale: float = 0.1,
         image_size: int | Sequence[int] | None = None,
+        weights: str | Path | None = None,
+        backbone_options: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__()
         check_memory(memory)
         positions = get_args(AdapterPosition)
         require(adapter is None or adapter in positions, f"adapter must be None or in {positions}, not {adapter!r}")
         if isinstance(backbone, str):
-            backbone = create_backbone(backbone, pretrained, **({} if image_size is None else {"img_size": image_size}))
+            size = {} if image_size is None else {"img_size": image_size}
+            backbone = create_backbone(backbone, pretrained, weights, **{**(backbone_options or {}), **size})
         else:
-            require(image_size is None, "image_size applies to a backbone given by name; a module has its own")
+            for name, value in {"image_size": image_size, "weights": weights, "backbone_options": backbone_options}.items():
+                require(value is None, f"{name} applies to a backbone given by name; a module has its own")
         if not isinstance(backbone, VisionTransformer):
             raise InputError(f"backbone must be a timm VisionTransformer, not {type(backbone).__name__}")
 
@@ -72,9 +80,9 @@ class OUCoViT(BothEyes):
         """Tokens after the final norm, as timm's `forward_features` gives them."""
         return self._tokens(images, eye, first_token=False)
 
-    def merged(self) -> "OUCoViT":
-        """A frozen copy for inference, in eval mode, with LoRA added into the weights."""
-        model = copy.deepcopy(self).eval().requires_grad_(False)
+    def merged(self, inplace: bool = False) -> "OUCoViT":
+        """A frozen copy for inference, or with `inplace` the model itself, in eval mode, with LoRA in the weights."""
+        model = (self if inplace else copy.deepcopy(self)).eval().requires_grad_(False)
         for block in model.blocks:
             cast(DualAdaptBlock, block).merge_lora()
         return model
@@ -91,7 +99,11 @@ class OUCoViT(BothEyes):
         x = embed(self.backbone, images)
         if self.embedding_adapter is not None:
             x = self.embedding_adapter(x, eye)
-        x = run_blocks(list(self.blocks), DualAdaptBlock.read_unwatched, x, eye, first_token=first_token)
+        blocks: list[Any] = list(self.blocks)
+        if first_token and is_exporting() and type(blocks[-1]) is DualAdaptBlock and not is_watched(blocks[-1]):
+            x = blocks[-1].first_token(run_blocks(blocks[:-1], DualAdaptBlock.read_unwatched, x, eye), eye)
+        else:
+            x = run_blocks(blocks, DualAdaptBlock.read_unwatched, x, eye, first_token=first_token)
         return self.backbone.norm(x)
 
 

@@ -17,6 +17,7 @@ from fundusfast.nn import block as timm_block
 from fundusfast.nn.overrides import is_watched
 from fundusfast.nn.recompute import Memory, check_memory
 from fundusfast.nn.vit import run_block
+from fundusfast.ops.backend import is_exporting
 from fundusfast.ops.dropout import check_rate, seeded_lora
 from fundusfast.ops.lora import QKV
 from fundusfast.reference import layers
@@ -129,7 +130,7 @@ class DualAdaptBlock(nn.Module):
         self.lora_qkv = self.lora_proj = None
 
     def _read(self, x: Tensor, eye: Tensor) -> layers.Block | None:
-        if self.before_ffn or x.dim() != 3 or timm_block.is_exporting() or timm_block.obstacle(self):
+        if self.before_ffn or x.dim() != 3 or is_exporting() or timm_block.obstacle(self):
             return None
         if self.adapter is not None and (type(self.adapter) is not EyeAdapter or is_watched(self.adapter)):
             return None
@@ -141,12 +142,16 @@ class DualAdaptBlock(nn.Module):
         adapter = None if self.adapter is None else layers.Adapter(*self.adapter.tensors(), eye, self.adapter.scale)
         return timm_block.read(self, x, qkv, proj, adapter)
 
-    def _by_layers(self, x: Tensor, eye: Tensor) -> Tensor:
+    def first_token(self, x: Tensor, eye: Tensor) -> Tensor:
+        """The block's result for that token alone, (B, 1, dim), layer by layer."""
+        return self._by_layers(x, eye, slice(1))
+
+    def _by_layers(self, x: Tensor, eye: Tensor, kept: slice = slice(None)) -> Tensor:
         dropout = self.dropout if self.training else 0.0
-        hidden, adapted = self._project(self._attend(self.norm1(x), dropout), x, eye, dropout)
+        hidden, adapted = self._project(self._attend(self.norm1(x), dropout, kept), x[:, kept], eye, dropout)
         return adapted + self.drop_path2(self.ls2(self.mlp(self.norm2(adapted if self.before_ffn else hidden))))
 
-    def _attend(self, x: Tensor, dropout: float) -> Tensor:
+    def _attend(self, x: Tensor, dropout: float, kept: slice) -> Tensor:
         attn, lora = self.attn, self.lora_qkv
         if lora is None:
             qkv = attn.qkv(x)
@@ -156,7 +161,7 @@ class DualAdaptBlock(nn.Module):
         # Unbinding before the transpose lets backward stack the three gradients straight into qkv's layout.
         q, k, v = (t.transpose(1, 2) for t in qkv.unflatten(2, (3, attn.num_heads, -1)).unbind(2))
         drop = attn.attn_drop.p if self.training else 0.0
-        attended = F.scaled_dot_product_attention(attn.q_norm(q), attn.k_norm(k), v, dropout_p=drop)
+        attended = F.scaled_dot_product_attention(attn.q_norm(q[:, :, kept]), attn.k_norm(k), v, dropout_p=drop)
         return attn.norm(attended.transpose(1, 2).flatten(2))
 
     def _project(self, x: Tensor, residual: Tensor, eye: Tensor, dropout: float) -> tuple[Tensor, Tensor]:

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from timm import layers
 from torch import Tensor, nn
 
@@ -26,15 +25,6 @@ _KNOWN: dict[str, tuple[type, ...]] = {
     "act": (nn.GELU, layers.GELU),
 }
 _TOP = ("norm1", "attn", "ls1", "drop_path1", "norm2", "mlp", "ls2", "drop_path2")
-
-
-def is_exporting() -> bool:
-    """Exporters and tracers get a block layer by layer, which they can see into."""
-    if torch.compiler.is_compiling():
-        from fundusfast.ops import traced
-
-        return traced.is_exporting()
-    return torch.jit.is_tracing()
 
 
 def obstacle(block: Any, training: bool = False) -> str | None:

@@ -9,10 +9,9 @@ from timm.models.efficientnet import EfficientNet
 from torch import Tensor, nn
 
 from fundusfast.nn import mbconv as timm_block
-from fundusfast.nn.block import is_exporting
 from fundusfast.nn.overrides import is_watched, override_forward, override_of
 from fundusfast.nn.recompute import recomputed, recomputed_forward
-from fundusfast.ops.backend import current_backend
+from fundusfast.ops.backend import current_backend, is_exporting
 from fundusfast.ops.mbconv import as_pointwise, mbconv
 from fundusfast.reference.conv_layers import Conv
 

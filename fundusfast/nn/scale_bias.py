@@ -10,7 +10,7 @@ from fundusfast.errors import require
 from fundusfast.nn import linear
 from fundusfast.nn.overrides import is_watched
 from fundusfast.nn.recompute import recomputed
-from fundusfast.ops.backend import current_backend
+from fundusfast.ops.backend import current_backend, is_exporting
 
 
 class _Block(nn.Module):
@@ -53,7 +53,7 @@ class ScaleBiasCorrection(nn.Module):
         return recomputed(self, self._mean, tokens) if self.low_memory else self._mean(tokens)
 
     def _mean(self, tokens: Tensor) -> Tensor:
-        if current_backend() == "reference" or tokens.is_meta or not self._ends_plainly():
+        if (current_backend() == "reference" and not is_exporting()) or tokens.is_meta or not self._ends_plainly():
             return self.blocks(tokens).mean(1)
         # The mean commutes with the last layer, which then has so few rows that a cast of its weight would not pay.
         blocks: list[Any] = list(self.blocks)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from fundusfast.nn import block as timm_block
 from fundusfast.nn.overrides import is_watched, override_forward, override_of
 from fundusfast.nn.recompute import recomputed
+from fundusfast.ops.backend import is_exporting
 from fundusfast.ops.block import Stream
 from fundusfast.reference import layers
 
@@ -34,7 +35,7 @@ def run_block(block: Any, record: layers.Block | None, by_layers: Callable[..., 
     """One block on its own: the op if there is a record, and else `by_layers(x)`."""
     if record is not None:
         return Stream(x).through(record, block.low_memory).tokens()
-    return recomputed(block, by_layers, x) if block.low_memory and not timm_block.is_exporting() else by_layers(x)
+    return recomputed(block, by_layers, x) if block.low_memory and not is_exporting() else by_layers(x)
 
 
 def embed(vit: Any, images: Tensor) -> Tensor:
@@ -76,7 +77,7 @@ def _is_plain(vit: Any) -> bool:
 
 
 def _read(block: Any, x: Tensor) -> layers.Block | None:
-    return None if timm_block.is_exporting() or timm_block.obstacle(block) else timm_block.read(block, x)
+    return None if is_exporting() or timm_block.obstacle(block) else timm_block.read(block, x)
 
 
 def _read_unwatched(block: Any, x: Tensor) -> layers.Block | None:

@@ -34,11 +34,20 @@ def use_backend(name: Backend) -> Iterator[None]:
 
 
 def current_backend() -> Backend:
-    return _backend
+    return "reference" if is_exporting() else _backend
+
+
+def is_exporting() -> bool:
+    """Exporters and tracers get plain PyTorch, layer by layer, which they can see into."""
+    if torch.compiler.is_compiling():
+        from fundusfast.ops import traced
+
+        return traced.is_exporting()
+    return torch.jit.is_tracing()
 
 
 def takes_kernel(op: str, family: support.Family, like: torch.Tensor, rank: int = 0) -> bool:
-    if _backend == "reference":
+    if current_backend() == "reference":
         return False
     why_not = support.why_not
     if torch.compiler.is_compiling():

@@ -9,15 +9,21 @@ import torch
 from torch import Tensor
 
 from fundusfast.data.batches import Epoch
+from fundusfast.data.preprocessing import Preprocessing
 from fundusfast.diagnostics import samples
 from fundusfast.evaluation.metrics import Metrics, mean_of
-from fundusfast.models import CdCL
+from fundusfast.models import CdCL, from_cdcl_authors
+from fundusfast.models.checkpoints import load_strictly, read_state
 from fundusfast.training.config import RunConfig
 from fundusfast.training.method import Method, Stage, bce, measured_count
 from fundusfast.training.settings import CdCLSettings
 
+AUTHORS_PREPROCESSING = Preprocessing(512, 650, (0, 0, 0), (1, 1, 1), crop_margins=False, prescale=False, stretch=True)
+
 
 class CdCLMethod(Method):
+    settings: CdCLSettings
+    optimizer_states = 1
     mixes = True  # target images with source images, if there is a source
 
     def __init__(self, settings: CdCLSettings) -> None:
@@ -29,8 +35,14 @@ class CdCLMethod(Method):
         names = ("ratio", "scale_bias_correction", "global_branch", "average_flips")
         options: dict[str, Any] = {name: getattr(settings, name) for name in names}
         options["num_classes"] = len(settings.labels)
-        self.model = CdCL(settings.backbone, pretrained=settings.pretrained, memory=settings.memory, **options)
-        preprocessing = self.read_images(settings, self.model.backbone)
+        state = {} if settings.weights is None else read_state(settings.weights)
+        authors = any(key.startswith("classifier_gap.") for key in state)
+        start: dict[str, Any] = {"pretrained": settings.pretrained, "weights": settings.weights}
+        start = {"pretrained": False} if authors else start
+        self.model = CdCL(settings.backbone, memory=settings.memory, **start, **options)
+        if authors:
+            load_strictly(self.model, from_cdcl_authors(state), settings.weights)
+        preprocessing = self.read_images(settings, self.model.backbone, AUTHORS_PREPROCESSING if authors else None)
         self.config = RunConfig("cdcl", settings.backbone, options, preprocessing, [], list(settings.labels))
 
     def batches(self, epoch: int) -> Epoch:

@@ -53,7 +53,7 @@ def oucovit_comparison(
         add_pair(f"lora-r{rank}", f"lora-copula-r{rank}", whole, rank=rank, adapter="none")
         add_pair(f"lora-adapters-r{rank}", whole, whole, rank=rank)
     if cnn is not None:
-        add_pair("cnn", "cnn-copula", "cnn-copula", backbone=cnn, cnn=True)
+        add_pair("cnn", "cnn-copula", "cnn-copula", backbone=cnn, cnn=True, weights=None, peft=None)
     return Comparison(variants, "fold", range(folds))
 
 

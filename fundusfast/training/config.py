@@ -24,11 +24,16 @@ class RunConfig:
     gamma: list[list[float]] | None = None
     joint: dict[str, Any] | None = None  # the fields of a `CopulaFit` to the final model, for joint predictions
     thresholds: dict[str, float] = field(default_factory=dict)  # label -> a probability, chosen on val
+    base: dict[str, Any] | None = None  # the name and hash of the frozen weights, if the run does not hold them
     settings: dict[str, Any] = field(default_factory=dict)  # a record of the run; nothing reads it
 
     @property
     def labels(self) -> list[str]:
         return [*self.continuous, *self.binary]
+
+    @property
+    def needs_eye(self) -> bool:
+        return self.method != "cdcl"
 
     def as_json(self) -> dict[str, Any]:
         return {"format_version": FORMAT_VERSION, **asdict(self)}
@@ -37,18 +42,21 @@ class RunConfig:
 def read_config(run: Path) -> RunConfig:
     path = run / "config.json"
     require(path.is_file(), f"{run} is not a run folder: it has no config.json")
+    return parse_config(path.read_bytes(), path)
+
+
+def parse_config(text: str | bytes, source: Path) -> RunConfig:
     try:
-        fields = json.loads(path.read_text(encoding="utf-8-sig"))
+        fields = json.loads(text)
         version = fields.pop("format_version")
         if version in (1, FORMAT_VERSION):
             stored = fields.pop("preprocessing")
             if version == 1:
                 stored |= {"crop_margins": False, "prescale": False}
-            size, scale = (stored["height"], stored["width"]), (tuple(stored["mean"]), tuple(stored["std"]))
-            preprocessing = Preprocessing(*size, *scale, stored["crop_margins"], stored["prescale"])
-            return RunConfig(**fields, preprocessing=preprocessing)
-    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-        raise InputError(f"{path} is damaged: {error!r}") from None
+            stored |= {name: tuple(stored[name]) for name in ("mean", "std")}
+            return RunConfig(**fields, preprocessing=Preprocessing(**stored))
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise InputError(f"{source} is damaged: {error!r}") from None
     raise InputError(
-        f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}; upgrade fundusfast"
+        f"{source} has format version {version}, and this release reads up to {FORMAT_VERSION}; upgrade fundusfast"
     )

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -39,11 +39,13 @@ class Stage:
 class Method(ABC):
     """Reads its data, builds its model, and gives the loop batches and losses."""
 
+    settings: Settings
     cohort: Cohort
     manifest: Manifest  # with splits and digests
     model: nn.Module
     config: RunConfig
     mixup: float | None = None
+    optimizer_states: int  # tensors that the optimiser keeps for each parameter
     streams: int  # images in each of a batch's samples
 
     def read_tables(
@@ -54,11 +56,13 @@ class Method(ABC):
         self.cohort = Cohort(settings, reader.read(continuous, binary, needs), reader.problems)
         self.accept_data()
 
-    def read_images(self, settings: Settings, backbone: Any) -> Preprocessing:
+    def read_images(self, settings: Settings, backbone: Any, like: Preprocessing | None = None) -> Preprocessing:
+        """Images are prepared as the backbone expects or, but for their size, `like` that."""
         timm_config = resolve_model_data_config(backbone)
         height, width = settings.image_size or timm_config["input_size"][1:]
         mean, std = tuple(timm_config["mean"]), tuple(timm_config["std"])
         preprocessing = Preprocessing(height, width, mean, std, settings.crop_margins)
+        preprocessing = preprocessing if like is None else replace(like, height=height, width=width)
         self.cohort.inspect(preprocessing, cache=settings.cache and settings.loader != "dali")
         self.accept_data()
         self.sampler = self.cohort.sampler(settings.batch_size, preprocessing)

@@ -18,7 +18,7 @@ from fundusfast.data.patients import pair_eyes, paired
 from fundusfast.diagnostics import samples
 from fundusfast.errors import InputError, require
 from fundusfast.evaluation.metrics import Metrics
-from fundusfast.models import BothEyes
+from fundusfast.models import BothEyes, load_peft
 from fundusfast.nn import CopulaLoss
 from fundusfast.training.config import RunConfig
 from fundusfast.training.method import Method, Stage, bce, measured_count, measured_sum
@@ -30,8 +30,9 @@ MAX_COLUMNS_WITH_ERRORS = 16  # standard errors take a backward pass for each en
 
 
 class OUCoViTMethod(Method):
+    settings: OUCoViTSettings
     model: BothEyes
-    streams = 2
+    streams = optimizer_states = 2
 
     def __init__(self, settings: OUCoViTSettings) -> None:
         self.settings = settings
@@ -44,12 +45,17 @@ class OUCoViTMethod(Method):
             options |= {name: getattr(settings, name) for name in names}
             options["adapter"] = None if settings.adapter == "none" else settings.adapter
         kind = "both-eyes-cnn" if settings.cnn else "oucovit"
-        self.model = MODELS[kind](settings.backbone, pretrained=settings.pretrained, memory=settings.memory, **options)
+        start = {"pretrained": settings.pretrained, "weights": settings.weights, "memory": settings.memory}
+        self.model = model = MODELS[kind](settings.backbone, **start, **options)
+        if settings.peft is not None:
+            load_peft(model, settings.peft)
+        origin = model.backbone.origin
+        options |= {"backbone_options": origin.options} if origin.options else {}
         preprocessing = self.read_images(settings, self.model.backbone)
         values = self.manifest.split("train").labels[continuous]
         self.model.set_label_scale(values.mean().tolist(), values.std().tolist())
         scale = {name: {"mean": float(values[name].mean()), "std": float(values[name].std())} for name in continuous}
-        self.config = RunConfig(kind, settings.backbone, options, preprocessing, continuous, binary, scale)
+        self.config = RunConfig(kind, origin.architecture, options, preprocessing, continuous, binary, scale)
 
     def accept_data(self) -> None:
         super().accept_data()

@@ -8,18 +8,22 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import safetensors.numpy
 import torch
 
 from fundusfast.data.loader import Loader, choose_loader
+from fundusfast.data.table import write_table
 from fundusfast.diagnostics.accuracy import require_sound
 from fundusfast.diagnostics.machine import choose_dtype, describe, name_of
 from fundusfast.errors import TrainingError, require
 from fundusfast.evaluation.bootstrap import full_metrics
+from fundusfast.evaluation.columns import naming_columns, point_columns
 from fundusfast.evaluation.metrics import Scored
-from fundusfast.evaluation.predictions import fusion_weights, point_columns, write_predictions
+from fundusfast.evaluation.predictions import fusion_weights
 from fundusfast.ops import use_backend
-from fundusfast.training import run_folder, tensorboard
+from fundusfast.training import base_weights, run_folder, tensorboard
 from fundusfast.training.baselines import BASELINES
+from fundusfast.training.budget import fit_in_memory
 from fundusfast.training.cdcl import CdCLMethod
 from fundusfast.training.checkpoint import Checkpoints, FirstStage, identity_of, last_epoch, require_open
 from fundusfast.training.loop import Trainer
@@ -106,7 +110,11 @@ def _trainer(method: Method, settings: Settings, team: Team, dtype: torch.dtype)
     where = (f"{team.size} processes on " if team.size > 1 else "") + describe(device)["device"]
     logger.info("%s images; %s, %s, %s loader", sizes, where, name_of(dtype), loader.name)
     method.model.to(device)
-    return Trainer(method, loader, team, dtype, settings.ema, settings.cuda_graph, settings.micro_batch)
+    micro_batch = settings.micro_batch
+    if settings.max_memory is not None:
+        with use_backend(settings.backend):
+            micro_batch = fit_in_memory(method, team, dtype, settings.max_memory)
+    return Trainer(method, loader, team, dtype, settings.ema, settings.cuda_graph, micro_batch)
 
 
 def _attach(trainer: Trainer, checkpoints: Checkpoints, shared: Path | None) -> None:
@@ -142,8 +150,12 @@ def _finish(trainer: Trainer, settings: Settings, identity: dict[str, Any]) -> N
     if trainer.team.rank:
         return
     thresholds = Scored(method.manifest.split("val"), outputs["val"]).best_thresholds()
-    config = replace(method.config, thresholds=thresholds, settings=settings.record())
-    run_folder.save(out, method.model, config, outputs)
+    base, base_path = base_weights.describe(method.model)
+    config = replace(method.config, thresholds=thresholds, base=base, settings=method.settings.record())
+    if base_path:
+        run_folder.write_bytes(out / base_weights.PATH_FILE, f"{base_path}\n".encode())
+    run_folder.write_bytes(out / "outputs.safetensors", safetensors.numpy.save(outputs))
+    run_folder.save(out, method.model, config)
     metrics: dict[str, Any] = {"mean": {}}
     for split, scored in Finished.of(metrics, config, outputs, method.manifest).scored.items():
         metrics[split], metrics["mean"][split] = full_metrics(scored, config.joint)
@@ -151,7 +163,7 @@ def _finish(trainer: Trainer, settings: Settings, identity: dict[str, Any]) -> N
     if "test" in outputs:
         with run_folder.atomic(out / "predictions.csv") as path:
             columns = point_columns(outputs["test"], config.labels, len(config.continuous))
-            write_predictions(path, method.manifest.split("test"), columns)
+            write_table(path, naming_columns(method.manifest.split("test")) | columns)
     run_folder.write_json(out / "metrics.json", metrics)  # last, so that its presence means the run is finished
 
 

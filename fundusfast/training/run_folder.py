@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +19,8 @@ from fundusfast.data.table import read_table, write_table
 from fundusfast.errors import InputError, TrainingError, require
 from fundusfast.evaluation.metrics import Scored
 from fundusfast.models import BothEyesCNN, CdCL, OUCoViT
+from fundusfast.models.checkpoints import load_strictly, read_state
+from fundusfast.training import base_weights
 from fundusfast.training.config import RunConfig, read_config
 
 MODELS: dict[str, Any] = {"cdcl": CdCL, "oucovit": OUCoViT, "both-eyes-cnn": BothEyesCNN}
@@ -63,20 +65,21 @@ def write_splits(run: Path, manifest: Manifest) -> None:
         write_table(path, {name: manifest.rows[name] for name in ("image", "patient", "split", *_DIGESTS)})
 
 
-def digests_seen(run: Path) -> set[str]:
-    """Digests of the images that the run trained or validated on."""
+def digests_seen(run: Path, splits: Collection[str] = ("train", "val")) -> set[str]:
+    """Digests of the images that the run had in these splits."""
     table = read_table(run / "splits.csv", ["split", "digest"]).cells
     require({"split", "digest"} <= set(table.columns), f"{run / 'splits.csv'} lacks its split or digest column")
-    return set(table[table["split"] != "test"].filter(_DIGESTS).to_numpy().ravel())
+    return set(table[table["split"].isin(splits)].filter(_DIGESTS).to_numpy().ravel())
 
 
 def write_json(path: Path, content: Any) -> None:
     write_bytes(path, (json.dumps(content, indent=2, ensure_ascii=False, allow_nan=False) + "\n").encode())
 
 
-def save(run: Path, model: nn.Module, config: RunConfig, outputs: dict[str, np.ndarray]) -> None:
-    write_bytes(run / "outputs.safetensors", safetensors.numpy.save(outputs))
-    weights = {name: tensor.detach().cpu().contiguous() for name, tensor in model.state_dict().items()}
+def save(run: Path, model: nn.Module, config: RunConfig) -> None:
+    """With `config.base`, the frozen weights are left out."""
+    state = model.state_dict() if config.base is None else base_weights.stored_state(model)
+    weights = {name: tensor.detach().cpu().contiguous() for name, tensor in state.items()}
     write_bytes(run / "model.safetensors", safetensors.torch.save(weights))
     write_json(run / "config.json", config.as_json())  # last, so that its presence means the weights are whole
 
@@ -104,16 +107,27 @@ def read_results(run: Path) -> tuple[dict[str, Any], RunConfig, dict[str, np.nda
     return json.loads((run / "metrics.json").read_text(encoding="utf-8")), read_config(run), outputs
 
 
-def load(run_folder: str | Path, device: torch.device | str = "cpu") -> Any:
-    """The trained `CdCL` or `OUCoViT`, in eval mode, with its `RunConfig` as `.config`. Needs no network."""
+def load(run_folder: str | Path, device: torch.device | str = "cpu", base: str | Path | None = None) -> Any:
+    """The trained `CdCL` or `OUCoViT`, in eval mode, with its `RunConfig` as `.config`.
+
+    A run that holds only what was trained takes its frozen weights from where it found them, or from `base`: a file,
+    a folder or a name. Any other weights are refused.
+    """
     run = Path(run_folder)
-    config = read_config(run)
+    config, path = read_config(run), run / "model.safetensors"
     require(config.method in MODELS, f"{run / 'config.json'} names an unknown method, {config.method!r}")
-    path = run / "model.safetensors"
+    stored = read_state(path)
     try:
-        model = MODELS[config.method](config.backbone, pretrained=False, **config.model)
-        model.load_state_dict(safetensors.torch.load_file(path))
-    except (OSError, safetensors.SafetensorError, RuntimeError, TypeError) as error:
-        raise InputError(f"cannot load {path} as its config.json describes it: {error}") from None
+        model = MODELS[config.method](**base_weights.arguments(run, config, base), **config.model)
+    except (InputError, RuntimeError, TypeError, KeyError) as error:
+        advice = "\nGive a copy of its base weights with `--base`, or use a self-contained export of the run"
+        raise InputError(f"cannot load {run}: {error}{advice if config.base else ''}") from None
+    absent = model.state_dict().keys() - base_weights.stored_state(model).keys() if config.base else ()
+    load_strictly(model, stored, path, absent)
+    if config.base and (found := base_weights.digest(model, stored)) != config.base.get("sha256"):
+        raise InputError(
+            f"{run} was trained on the base weights {config.base['name']}, with hash {config.base.get('sha256')!s:.12}. "
+            f"{model.backbone.origin.source} has other weights, with hash {found:.12}"
+        )
     model.config = config
     return model.to(device).eval()

@@ -21,6 +21,7 @@ MACHINE_SETTINGS = frozenset(
         "device",
         "cuda_graph",
         "micro_batch",
+        "max_memory",
         "cache",
         "resume",
         "tensorboard",
@@ -74,6 +75,7 @@ class Settings(DataSettings):
     batch_size: int
     lr: float
     pretrained: bool = True
+    weights: Path | None = None  # a file to load instead of the backbone's published weights
     ema: float = 0.0  # the decay, per step, of the averaged weights that are validated and kept; 0 is off
     refit: bool = False  # once val has chosen the epochs, train again from the start, on train and val
     memory: Literal["normal", "low"] = "normal"
@@ -83,6 +85,7 @@ class Settings(DataSettings):
     device: str = "auto"
     cuda_graph: bool = False
     micro_batch: int | None = None  # the most of a batch that a process takes in one pass; gradients accumulate
+    max_memory: int | None = None  # bytes; `memory` and `micro_batch` are then chosen to stay under it
     patience: int | None = None  # a stage stops after this many epochs with no better validation
     resume: bool = False
     tensorboard: bool = False
@@ -91,14 +94,16 @@ class Settings(DataSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._at_least(epochs=1, batch_size=1, micro_batch=1, patience=1, report_cases=0)
+        self._at_least(epochs=1, batch_size=1, micro_batch=1, max_memory=1, patience=1, report_cases=0)
         require(0 < self.lr < math.inf, f"lr must be above 0, not {self.lr}")
         require(0 <= self.ema < 1, f"ema must be at least 0 and below 1, not {self.ema}")
 
     def record(self) -> dict[str, Any]:
         """Without the paths: they can name a patient or a person, and a model gets passed on."""
         private = ("manifest", "layout", "source", "source_layout", "cache_dir", "out")
-        return {name: value for name, value in vars(self).items() if name not in private}
+        found = {name: value for name, value in vars(self).items() if name not in private}
+        files = ["weights", "peft", *(["backbone"] if Path(self.backbone).is_dir() else [])]
+        return found | {name: Path(found[name]).absolute().name for name in files if found.get(name)}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -151,11 +156,13 @@ class OUCoViTSettings(Settings):
     adapter: Literal["ffn", "before_ffn", "after_embedding", "before_fc", "none"] = "ffn"
     adapter_width: int = 1
     copula: Literal["likelihood", "paper", "none"] = "likelihood"
+    peft: Path | None = None  # a PEFT adapter's folder, for LoRA to start from
     cnn: bool = False  # the backbone is a CNN: all of it trains, with no LoRA and no adapters
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._at_least(warmup_epochs=1, lr_drop=1, rank=1, adapter_width=1)
+        require(self.peft is None or not self.cnn, "a CNN has no LoRA, so it takes no PEFT adapter")
         require(self.source is None, "a source manifest is for CdCL")
         require(bool(self.continuous or self.binary), "name at least one continuous or binary label")
         require(self.final_lr is None or 0 < self.final_lr < math.inf, f"final_lr must be above 0, not {self.final_lr}")

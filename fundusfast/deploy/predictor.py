@@ -1,0 +1,172 @@
+"""`Predictor`: tables of predictions from a run folder or an export."""
+
+import logging
+import secrets
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from fundusfast.data.layout import PLAIN, Layout
+from fundusfast.data.manifest import Manifest
+from fundusfast.data.patients import pair_eyes
+from fundusfast.data.table import write_table
+from fundusfast.deploy.engine import open_engine
+from fundusfast.deploy.inputs import Inputs
+from fundusfast.deploy.stream import Decoded, as_batch, stream
+from fundusfast.errors import require
+from fundusfast.evaluation.columns import naming_columns, point_columns
+from fundusfast.evaluation.joint import LEVEL, joint_columns
+
+logger = logging.getLogger("fundusfast")
+_ROWS_AT_ONCE = 1024
+_ERRORS_SHOWN = 5
+Where = str | Path
+
+
+class Written(NamedTuple):
+    rows: int
+    failed: int
+
+
+class Predictor:
+    """Loads a run folder or an export once. `predictor(images)` gives a table with a row for each image.
+
+    `max_memory` is in bytes, and may lower the batch size. `base` is that of `ff.load`.
+    """
+
+    def __init__(
+        self,
+        model: Where,
+        *,
+        device: str = "auto",
+        batch_size: int | None = None,
+        max_memory: int | None = None,
+        base: Where | None = None,
+        loader: str = "auto",
+    ) -> None:
+        require(batch_size is None or batch_size >= 1, f"batch_size must be at least 1, not {batch_size}")
+        self.path, self.engine = Path(model), open_engine(Path(model), device, loader, base, max_memory)
+        self.config, self.batch_size = self.engine.config, batch_size or self.engine.batch_size
+        if max_memory is not None:
+            self.batch_size = self.engine.batch_within(max_memory, self.batch_size)
+
+    def __call__(
+        self,
+        images: Where | Sequence[Where] = (),
+        *,
+        eye: str | None = None,
+        left: Where | None = None,
+        right: Where | None = None,
+        level: float = LEVEL,
+        given: Sequence[str] = (),
+        layout: Layout = PLAIN,
+    ) -> pd.DataFrame:
+        """The table that `fundusfast predict` writes, whose options these are."""
+        paths = [Path(images)] if isinstance(images, str | Path) else [*map(Path, images)]
+        inputs = Inputs(paths, eye, Path(left) if left else None, Path(right) if right else None, layout)
+        return pd.concat([pd.DataFrame(piece) for piece, _ in self._pieces(inputs, level, given)], ignore_index=True)
+
+    def write(
+        self, inputs: Inputs, out: Path, level: float = LEVEL, given: Sequence[str] = (), saliency: bool = False
+    ) -> Written:
+        """Rows go to a file beside `out` as they come. It gets its name when it is whole."""
+        require_new(out)
+        overlays = out.with_name(f"{out.stem}-saliency") if saliency else None
+        require(not saliency or self.path.is_dir(), "`--saliency` needs gradients, so a run folder and not an export")
+        require(overlays is None or not overlays.exists(), f"{overlays} already exists; choose another `--out`")
+        partial, rows, failed = out.with_name(f"{out.stem}.unfinished-{secrets.token_hex(3)}.csv"), 0, 0
+        try:
+            for piece, errors in self._pieces(inputs, level, given, overlays):
+                write_table(partial, piece, append=rows > 0)
+                bad = [f"{image} {error}" for image, error in zip(piece["image"], errors, strict=True) if error]
+                for line in bad[: max(0, _ERRORS_SHOWN - failed)]:
+                    logger.warning("%s", line)
+                rows, failed = rows + len(errors), failed + len(bad)
+            require_new(out)
+            partial.rename(out)
+        except BaseException:
+            if rows:
+                logger.warning("The first %d rows are in %s", rows, partial)
+            raise
+        return Written(rows, failed)
+
+    def _pieces(
+        self, inputs: Inputs, level: float, given: Sequence[str], overlays: Path | None = None
+    ) -> Iterator[tuple[dict[str, Any], Sequence[str]]]:
+        """Columns for some rows at a time, and those rows' errors."""
+        require(0 < level < 1, f"level must be between 0 and 1, not {level}")
+        given = self._labels_given(given, inputs)
+        images = inputs.read(self.config, given, ["patient"] if given else [])
+        results = stream(self.engine, images, self.batch_size)
+        rows = (
+            (outputs, image.eye, image.error, self._draw(overlays, number, image, outputs))
+            for number, (image, outputs) in enumerate(results, 1)
+        )
+        for piece in _whole_pairs(images) if self.config.joint else _slices(images, np.arange(len(images)) + 1):
+            outputs, eyes, errors, pictures = zip(*islice(rows, len(piece)), strict=True)
+            extras = ({"saliency": pictures} if overlays else {}) | {"error": errors}
+            yield self._columns(piece.with_column("eye", eyes), np.stack(outputs), level, given, extras), errors
+        next(rows, None)  # ends the progress bar and the threads
+
+    def _labels_given(self, given: Sequence[str], inputs: Inputs) -> list[str]:
+        config = self.config
+        require(not given or bool(config.joint), f"`--given` needs a model with a copula, and {self.path} has none")
+        require(not given or inputs.is_manifest, "`--given` needs a manifest that holds the measurements")
+        spelling = {name.casefold(): name for name in config.labels}
+        for name in given:
+            require(name.casefold() in spelling, f"`--given` names {name!r}; the model's labels are {config.labels}")
+        return list({spelling[name.casefold()] for name in given})
+
+    def _columns(
+        self, images: Manifest, outputs: np.ndarray, level: float, given: Sequence[str], extras: dict[str, Any]
+    ) -> dict[str, Any]:
+        config = self.config
+        columns = naming_columns(images) | point_columns(outputs, config.labels, len(config.continuous))
+        if config.joint:
+            found = joint_columns(images, outputs, config.continuous, config.binary, config.joint, level, given)
+            columns |= {label: values for (label, part), values in found.items() if not part}
+            extras = {f"{label}_{part}": values for (label, part), values in found.items() if part} | extras
+        for name, values in extras.items():
+            while name in columns:  # one of the user's labels has that name
+                name += "_"
+            columns[name] = values
+        return columns
+
+    def _draw(self, folder: Path | None, number: int, image: Decoded, outputs: np.ndarray) -> str:
+        if folder is None or image.error:
+            return ""
+        folder.mkdir(0o700, exist_ok=True)
+        name = f"{number}-{Path(image.file.path).stem[:50]}.png"
+        values = point_columns(outputs[None], self.config.labels, len(self.config.continuous))
+        engine: Any = self.engine
+        engine.draw_saliency(folder / name, as_batch([image]), {label: value[0] for label, value in values.items()})
+        return f"{folder.name}/{name}"
+
+
+def require_new(out: Path) -> None:
+    require(not out.exists(), f"{out} already exists; choose another name")
+    require(out.parent.is_dir(), f"the folder of {out} does not exist")
+
+
+def _whole_pairs(images: Manifest) -> Iterator[Manifest]:
+    """Cuts only where no pair of eyes is parted."""
+    order = np.arange(len(images))
+    reach = order.copy()
+    if images.row_per_patient or images.has("patient"):
+        pairs = pair_eyes(images)
+        pairs = pairs[(pairs >= 0).all(1)]
+        reach[pairs.min(1)] = pairs.max(1)
+    return _slices(images, np.flatnonzero(np.maximum.accumulate(reach) == order) + 1)
+
+
+def _slices(images: Manifest, ends: np.ndarray) -> Iterator[Manifest]:
+    """Pieces of about `_ROWS_AT_ONCE` rows, each of which stops at one of `ends`."""
+    start = 0
+    while start < len(images):
+        end = int(ends[min(ends.searchsorted(start + _ROWS_AT_ONCE), len(ends) - 1)])
+        yield images.where(slice(start, end))
+        start = end
