@@ -120,6 +120,10 @@ def check_everything(check: Check, on_gpu: bool, rehearse: bool) -> list[dict[st
     waits = json_lines(check.run("waiting for data", loading, 0.66))
     check.steps["waiting for data"]["results"] = waits
 
+    both_eyes = [sys.executable, "-m", "benchmarks.both_eyes", *(["test_vit"] if rehearse else [])]
+    served = json_lines(check.run("both eyes", both_eyes, 0.69))
+    check.steps["both eyes"]["results"] = served
+
     rows = []
     timed = [(group, []) for group in ("bandwidth", *groups)]
     timed += [(group, ["--graphs"]) for group in ("oucovit", "cdcl") if on_gpu]

@@ -12,7 +12,19 @@ if TYPE_CHECKING:
     from fundusfast.ops import use_backend
     from fundusfast.training.run_folder import load
 
-__all__ = ["CdCL", "OUCoViT", "Predictor", "fit_copula", "fuse", "load", "models", "nn", "ops", "predict_joint", "use_backend"]
+__all__ = [
+    "CdCL",
+    "OUCoViT",
+    "Predictor",
+    "fit_copula",
+    "fuse",
+    "load",
+    "models",
+    "nn",
+    "ops",
+    "predict_joint",
+    "use_backend",
+]
 __version__ = "0.1.0"
 
 # Names load on first use, so that `fundusfast --help` does not wait for torch.

@@ -77,6 +77,7 @@ def test_gpu_check_rehearsal(tmp_path):
     assert {"device", "torch", "triton"} <= set(results["machine"])
     assert results["steps"]["kernel tests"]["passed"] > 10
     assert "cache" in results["steps"]["waiting for data"]["results"][0]["share waiting"]
+    assert results["steps"]["both eyes"]["results"][0]["peak_mib"] > 0
     assert {"fundusfast", "eager", "compiled"} <= set(results["benchmarks"][-1]["variants"])
 
 

@@ -118,9 +118,13 @@ def test_no_code_in_a_file_is_run(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-@pytest.mark.parametrize("options", [{}, {"use_rslora": True}, {"rank_pattern": {"proj": 2}, "alpha_pattern": {"qkv": 3}}])
+@pytest.mark.parametrize(
+    "options", [{}, {"use_rslora": True}, {"rank_pattern": {"proj": 2}, "alpha_pattern": {"qkv": 3}}]
+)
 def test_a_peft_adapter_on_timm(tmp_path, options):
-    config = peft.LoraConfig(r=4, lora_alpha=12, target_modules=r".*attn\.(qkv|proj)", modules_to_save=["head"], **options)
+    config = peft.LoraConfig(
+        r=4, lora_alpha=12, target_modules=r".*attn\.(qkv|proj)", modules_to_save=["head"], **options
+    )
     theirs = shaken(peft.get_peft_model(timm_vit(tmp_path / "w.safetensors"), config), "lora_")
     theirs.save_pretrained(tmp_path / "adapter")
     base = {"weights": tmp_path / "w.safetensors", "image_size": 32}
@@ -138,7 +142,9 @@ def test_a_peft_adapter_on_transformers(tmp_path):
     torch.testing.assert_close(features(ours), theirs.vit(IMAGES).last_hidden_state, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize(("options", "key"), [({"target_modules": ["qkv", "fc1"]}, "fc1"), ({"use_dora": True}, "magnitude")])
+@pytest.mark.parametrize(
+    ("options", "key"), [({"target_modules": ["qkv", "fc1"]}, "fc1"), ({"use_dora": True}, "magnitude")]
+)
 def test_more_than_lora_on_attention_is_refused(tmp_path, options, key):
     config = peft.LoraConfig(**{"target_modules": ["qkv"]} | options)
     shaken(peft.get_peft_model(timm_vit(), config), "lora_").save_pretrained(tmp_path)
@@ -219,7 +225,9 @@ def test_the_cdcl_authors_checkpoint_comes_with_its_preprocessing(tmp_path):
     canvas = read_image(str(tmp_path / "x.png"), ff.load(tmp_path / "run").config.preprocessing)
     assert np.abs(canvas - 255 * stretched[0].permute(1, 2, 0).numpy()).max() <= 1.001
     found = ff.Predictor(tmp_path / "run")(tmp_path / "x.png")[["DR", "AMD"]]
-    np.testing.assert_allclose(found, model(torch.from_numpy(canvas).permute(2, 0, 1)[None] / 255).sigmoid().detach(), 1e-5)
+    np.testing.assert_allclose(
+        found, model(torch.from_numpy(canvas).permute(2, 0, 1)[None] / 255).sigmoid().detach(), 1e-5
+    )
 
     manifest = draw_diseases(tmp_path / "set", 15, wide=True)
     assert run("train", "cdcl", manifest, *CDCL, "--weights", checkpoint, "--lr", 1e-9, "--out", tmp_path / "on") == 0

@@ -77,6 +77,8 @@ def predict(
     limit = shared.size_in_bytes(max_memory)
     predictor = Predictor(model, device=device, batch_size=batch_size, max_memory=limit, base=base, loader=loader)
     rows, failed = predictor.write(chosen, out, level, shared.names(given), saliency)
-    say(f"Wrote {rows} rows to {out}" + (f". {failed} have no prediction; their last column says why" if failed else ""))
+    say(
+        f"Wrote {rows} rows to {out}" + (f". {failed} have no prediction; their last column says why" if failed else "")
+    )
     if failed:
         raise Exit(SOME_FAILED)

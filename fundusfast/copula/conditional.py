@@ -1,4 +1,4 @@
-"""What the copula says about the labels, given those that were measured. It is NumPy, since an export has no PyTorch."""
+"""What the copula says about the labels, given those that were measured. In NumPy, so that exports can use it."""
 
 import math
 from collections.abc import Sequence

@@ -14,7 +14,8 @@ Result = TypeVar("Result")
 def thread_count() -> int:
     """As many as PyTorch has, if it is loaded. torchrun leaves each process one of those, but a share of the cores."""
     share = (os.cpu_count() or 1) // int(os.environ["LOCAL_WORLD_SIZE"]) if "LOCAL_WORLD_SIZE" in os.environ else 1
-    return min(16, max(share, sys.modules["torch"].get_num_threads() if "torch" in sys.modules else cores()))
+    torch = sys.modules.get("torch")
+    return min(16, max(share, torch.get_num_threads() if torch else cores()))
 
 
 def cores() -> int:

@@ -85,6 +85,8 @@ def export(
         if any(figure.fails for figure in figures):
             lines = "".join(f"\n  {figure}{', too far' if figure.fails else ''}" for figure in figures)
             advice = "" if precision == "fp32" else "\nExport this model with `--precision fp32`"
+            if advice and len(checked.labels.columns) < len(config.labels):
+                advice += ", or give a manifest with its labels, to judge it by its accuracy"
             raise ExportError(f"the {precision} export is refused. On {len(checked)} images:{lines}{advice}")
         path = write(figures)
         require_new(out)

@@ -12,9 +12,9 @@ from fundusfast.training.config import RunConfig
 
 FLOAT32 = 1e-4  # the largest difference of a standardised value or a logit; beyond ±10, it grows with the output
 RANKING, ERROR = 0.01, 0.02  # the most that AUC or AP may fall, and the share by which MAE may rise
-# The mean difference of a standardised value or a probability. A shift would leave AUC as it is, and yet spoil the
-# thresholds. Without measurements it is all that we can check, so it must be smaller.
-MEASURED, UNMEASURED = 0.05, 0.01
+# Limits of the mean difference. Without measurements it is all that can be checked. With them, a probability is still
+# held, since a shift would leave AUC as it is and yet spoil the thresholds.
+PROBABILITY, UNMEASURED_PROBABILITY, UNMEASURED_VALUE = 0.03, 0.01, 0.05
 
 
 @dataclass(frozen=True)
@@ -47,11 +47,15 @@ def compare(config: RunConfig, images: Manifest, model: np.ndarray, export: np.n
         largest = (np.abs(pair[1] - pair[0]) / np.maximum(1, np.abs(pair[0]) / 10)).max()
         figures.append(Figure(label, "largest difference", float(largest), FLOAT32 if exact else None))
         metrics = [
-            Figure(label, key.upper(), after[label][key], value * (1 + ERROR) if key == "mae" else value - RANKING, value)
+            Figure(
+                label, key.upper(), after[label][key], value * (1 + ERROR) if key == "mae" else value - RANKING, value
+            )
             for key in ("mae", "auc", "ap")
             if not exact and (value := before.get(label, {}).get(key)) is not None
         ]
-        mean = np.abs(np.subtract(*(expit(pair) if label in config.binary else pair))).mean()
-        limit = None if exact else MEASURED if metrics else UNMEASURED
+        binary = label in config.binary
+        mean = np.abs(np.subtract(*(expit(pair) if binary else pair))).mean()
+        measured, unmeasured = (PROBABILITY, UNMEASURED_PROBABILITY) if binary else (None, UNMEASURED_VALUE)
+        limit = None if exact else measured if metrics else unmeasured
         figures += [Figure(label, "mean difference", float(mean), limit), *metrics]
     return figures

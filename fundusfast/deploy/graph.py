@@ -62,7 +62,20 @@ def to_onnx(model: nn.Module, config: RunConfig) -> onnx.ModelProto:
     # The exporter notes each node's stack trace, with this machine's paths.
     for part in (graph, *graph.node, *graph.input, *graph.output, *graph.value_info, *graph.initializer):
         part.ClearField("metadata_props")
+    _pool_globally(graph)
     return proto
+
+
+def _pool_globally(graph: onnx.GraphProto) -> None:
+    """ONNX Runtime keeps a CNN's maps in a blocked layout, which it leaves for a ReduceMean but not for this."""
+    constants = {tensor.name: tensor for tensor in graph.initializer}
+    maps = {value.name for value in graph.value_info if len(value.type.tensor_type.shape.dim) == 4}
+    for node in graph.node:
+        if node.op_type == "ReduceMean" and node.input[0] in maps and node.input[-1] in constants:
+            axes = sorted(onnx.numpy_helper.to_array(constants[node.input[-1]]) % 4)
+            if axes == [2, 3] and all(a.i for a in node.attribute if a.name == "keepdims"):
+                node.op_type = "GlobalAveragePool"
+                del node.input[1:], node.attribute[:]
 
 
 def save(proto: onnx.ModelProto, metadata: dict[str, str], path: Path) -> None:

@@ -167,6 +167,6 @@ def _slices(images: Manifest, ends: np.ndarray) -> Iterator[Manifest]:
     """Pieces of about `_ROWS_AT_ONCE` rows, each of which stops at one of `ends`."""
     start = 0
     while start < len(images):
-        end = int(ends[min(ends.searchsorted(start + _ROWS_AT_ONCE), len(ends) - 1)])
+        end = int(ends[ends.searchsorted(min(start + _ROWS_AT_ONCE, len(images)))])
         yield images.where(slice(start, end))
         start = end

@@ -10,7 +10,7 @@ import numpy as np
 from fundusfast.data.formats import read_file
 from fundusfast.data.images import decode
 from fundusfast.data.inspection import fault_of
-from fundusfast.data.manifest import Manifest, ImageFile
+from fundusfast.data.manifest import ImageFile, Manifest
 from fundusfast.data.threads import run_groups, thread_count
 from fundusfast.deploy.engine import Batch, Engine
 from fundusfast.errors import InputError

@@ -7,4 +7,13 @@ from fundusfast.models.cdcl import CdCL
 from fundusfast.models.oucovit import OUCoViT
 from fundusfast.models.peft_adapter import load_peft, save_peft
 
-__all__ = ["BothEyes", "BothEyesCNN", "CdCL", "OUCoViT", "create_backbone", "from_cdcl_authors", "load_peft", "save_peft"]
+__all__ = [
+    "BothEyes",
+    "BothEyesCNN",
+    "CdCL",
+    "OUCoViT",
+    "create_backbone",
+    "from_cdcl_authors",
+    "load_peft",
+    "save_peft",
+]

@@ -37,7 +37,9 @@ def create_backbone(name: str, pretrained: bool = True, weights: str | Path | No
     position embeddings are resized. `pretrained_cfg` gives the `mean` and `std` that the weights expect.
     """
     known = timm.is_model(name.removeprefix("timm/")) or name.startswith(("hf-hub:", "hf_hub:", "local-dir:"))
-    require(known or not Path(name).is_file(), f"the backbone {name!r} is a file; give it as the weights of a timm name")
+    require(
+        known or not Path(name).is_file(), f"the backbone {name!r} is a file; give it as the weights of a timm name"
+    )
     if not known and ("/" in name or Path(name).is_dir()):
         require(weights is None, f"the backbone {name!r} has weights of its own; give a timm name, or no weights")
         return _from_transformers(name, pretrained, options)

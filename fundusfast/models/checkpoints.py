@@ -5,6 +5,7 @@ import pickle
 import re
 from collections.abc import Collection, Mapping
 from pathlib import Path
+from typing import Any
 
 import safetensors.torch
 import torch
@@ -21,7 +22,7 @@ def read_state(path: Path) -> State:
     require(path.is_file(), f"{path} is not a file of weights" if path.exists() else f"{path} does not exist")
     try:
         if path.suffix == ".safetensors":
-            found = safetensors.torch.load_file(path)
+            found: Any = safetensors.torch.load_file(path)
         else:
             with torch.serialization.safe_globals([argparse.Namespace]):  # MAE stores its options in one
                 found = torch.load(path, "cpu", weights_only=True)

@@ -57,7 +57,11 @@ class OUCoViT(BothEyes):
             size = {} if image_size is None else {"img_size": image_size}
             backbone = create_backbone(backbone, pretrained, weights, **{**(backbone_options or {}), **size})
         else:
-            for name, value in {"image_size": image_size, "weights": weights, "backbone_options": backbone_options}.items():
+            for name, value in {
+                "image_size": image_size,
+                "weights": weights,
+                "backbone_options": backbone_options,
+            }.items():
                 require(value is None, f"{name} applies to a backbone given by name; a module has its own")
         if not isinstance(backbone, VisionTransformer):
             raise InputError(f"backbone must be a timm VisionTransformer, not {type(backbone).__name__}")

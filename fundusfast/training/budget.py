@@ -63,7 +63,11 @@ def fit_in_memory(method: Method, team: Team, dtype: torch.dtype, limit: int) ->
         need, most = [*needs.values()][-1], max(fits.values())
         start = f"`--max-memory` is {in_words(limit)}, and"
         require(most >= 1, f"{start} one sample needs about {in_words(need.of(1))}; try a smaller `--image-size`")
-        why = "BatchNorm would see only each part, so that is another method" if has_batch_norm else "`--cuda-graph` cannot"
+        why = (
+            "BatchNorm would see only each part, so that is another method"
+            if has_batch_norm
+            else "`--cuda-graph` cannot"
+        )
         raise InputError(
             f"{start} a batch of {wanted} needs about {in_words(need.of(wanted))}. It could be taken in parts, but "
             f"{why}. Up to {most} fit: choose `--batch-size {most * team.size}`, or `--micro-batch {most}`"
@@ -90,12 +94,13 @@ def _measure(method: Method, mode: Memory, team: Team, dtype: torch.dtype) -> _N
         if training:
             total.backward()
 
+    few = 2 // method.streams  # BatchNorm needs two images
     buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]
     try:
         with torch.random.fork_rng([device] if device.type == "cuda" else []):
-            trial(2, True)  # leaves the gradients, as an earlier part of a batch does, and warms the libraries up
+            trial(few, True)  # leaves the gradients, as an earlier part of a batch does, and warms the libraries up
             held = device_memory.in_use(device)
-            small, large = (device_memory.peak_of(partial(trial, samples, True), device) for samples in (2, 3))
+            small, large = (device_memory.peak_of(partial(trial, n, True), device) for n in (few, few + 1))
             scoring = device_memory.peak_of(partial(trial, 1, False), device)
     finally:
         model.zero_grad()
@@ -109,4 +114,4 @@ def _measure(method: Method, mode: Memory, team: Team, dtype: torch.dtype) -> _N
     held += copies * trained
     loading = 3 * 4 * method.streams * canvas.height * canvas.width * 3  # float32 images: this batch, a copy, the next
     each = SLACK * max(large - small, 0) + loading
-    return _Need(held + SLACK * small - 2 * (each - loading), each, SLACK * scoring + loading, held)
+    return _Need(held + SLACK * small - few * (each - loading), each, SLACK * scoring + loading, held)

@@ -12,9 +12,9 @@ from fundusfast.data.images import read_image
 from fundusfast.data.manifest import EYES, Manifest
 from fundusfast.evaluation import figures
 from fundusfast.evaluation.bootstrap import RESAMPLES
+from fundusfast.evaluation.columns import point_columns
 from fundusfast.evaluation.metrics import Scored
 from fundusfast.evaluation.page import Picture, Section, facts, render
-from fundusfast.evaluation.columns import point_columns
 from fundusfast.evaluation.wording import as_text, metrics_as_text, with_interval
 from fundusfast.training.config import RunConfig
 from fundusfast.training.run_folder import Finished

@@ -126,7 +126,7 @@ def load(run_folder: str | Path, device: torch.device | str = "cpu", base: str |
     load_strictly(model, stored, path, absent)
     if config.base and (found := base_weights.digest(model, stored)) != config.base.get("sha256"):
         raise InputError(
-            f"{run} was trained on the base weights {config.base['name']}, with hash {config.base.get('sha256')!s:.12}. "
+            f"{run} was trained on {config.base['name']}, with hash {config.base.get('sha256')!s:.12}. "
             f"{model.backbone.origin.source} has other weights, with hash {found:.12}"
         )
     model.config = config
