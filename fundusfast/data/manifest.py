@@ -83,6 +83,12 @@ class Manifest:
         return (self.rows["eye"] == "right").to_numpy().astype(np.int64)
 
 
+def check_label_names(labels: Sequence[str]) -> None:
+    names = [name.casefold() for name in labels]
+    require(len(set(names)) == len(names), f"a label is named twice in {labels}")
+    require(not {*names} & {*COLUMNS}, f"a label cannot be called any of {', '.join(COLUMNS)}")
+
+
 def manifest_of_images(paths: Sequence[str | Path], eye: str | None) -> Manifest:
     """A manifest, without patients or labels, for files given one by one."""
     word = EYE_WORDS.get(eye.casefold()) if eye else ""

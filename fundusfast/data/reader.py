@@ -11,7 +11,7 @@ import pandas as pd
 
 from fundusfast.data.cells import NOT_KNOWN, Cells
 from fundusfast.data.layout import PLAIN, Layout, plain, terms_of
-from fundusfast.data.manifest import COLUMNS, EYE_WORDS, EYES, Manifest
+from fundusfast.data.manifest import COLUMNS, EYE_WORDS, EYES, Manifest, check_label_names
 from fundusfast.data.problems import Problems
 from fundusfast.data.table import read_table
 from fundusfast.errors import require
@@ -45,9 +45,7 @@ class ManifestReader:
     def __init__(
         self, path: str | Path, layout: Layout, labels: Sequence[str] | None, problems: Problems | None = None
     ) -> None:
-        names = [name.casefold() for name in labels or ()]
-        require(len(set(names)) == len(names), f"a label is named twice in {labels}")
-        require(not {*names} & {*COLUMNS}, f"a label cannot be called any of {', '.join(COLUMNS)}")
+        check_label_names(labels or ())
         self.layout, self.places = layout, _places(layout, labels)
         wheres = [where for name in (*COLUMNS, *self.places, *(labels or ())) for where in self._sides(name)]
         headers = {*wheres, *(term.header for where in wheres for term in terms_of(where))}

@@ -19,7 +19,9 @@ def thread_count() -> int:
 
 
 def cores() -> int:
-    """Those that this process may use."""
+    """Those that this process may use. `OMP_NUM_THREADS` sets them, as it does for PyTorch."""
+    if (asked := os.environ.get("OMP_NUM_THREADS", "")).isdecimal():
+        return max(1, int(asked))
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
+from fundusfast.data.manifest import check_label_names
 from fundusfast.deploy.predictor import require_new
 from fundusfast.errors import require
 from fundusfast.models import CdCL, OUCoViT, from_cdcl_authors, save_peft
@@ -35,7 +36,7 @@ def import_cdcl(
     checkpoint: Path, out: Path, labels: Sequence[str], backbone: str, ratio: float, image_size: tuple[int, int]
 ) -> None:
     """The checkpoint holds none of the other arguments."""
-    require(len({label.casefold() for label in labels}) == len(labels) > 0, "give each label's name once")
+    check_label_names(labels)
     with _new_folder(out) as folder:
         model = CdCL(backbone, len(labels), ratio, pretrained=False)
         load_strictly(model, from_cdcl_authors(read_state(checkpoint)), checkpoint)

@@ -30,6 +30,8 @@ class OnnxEngine(Engine):
             raise InputError(f"{path} is not a run folder, and cannot be opened as an export: {error}") from None
         self.on_gpu, self.limit = _CUDA in self.session.get_providers(), limit
         require(self.on_gpu or device in ("auto", "cpu"), f"ONNX Runtime could not start on {device}")
+        if not self.on_gpu:
+            self.batch_size = 1  # one image's tensors stay in the cache
         metadata = self.session.get_modelmeta().custom_metadata_map
         require({VERSION_KEY, CONFIG_KEY} <= metadata.keys(), f"{path} was not written by `fundusfast export`")
         require(

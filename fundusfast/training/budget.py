@@ -2,7 +2,7 @@
 
 import logging
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -39,8 +39,8 @@ class _Need:
         return int(min((limit - self.fixed) // self.training, (limit - self.scoring_fixed) // self.scoring))
 
 
-def fit_in_memory(method: Method, team: Team, dtype: torch.dtype, limit: int) -> int | None:
-    """Sets the model's memory mode, and returns the micro-batch. The batch of an optimiser step stays as it is."""
+def fit_in_memory(method: Method, team: Team, dtype: torch.dtype, limit: int) -> None:
+    """Sets the method's memory mode and micro-batch. The batch of an optimiser step stays as it is."""
     settings, model = method.settings, method.model
     device_memory.hold_under(limit, team.device)
     share = -(-settings.batch_size // team.size)
@@ -77,7 +77,7 @@ def fit_in_memory(method: Method, team: Team, dtype: torch.dtype, limit: int) ->
     parts = f"each batch {size} at a time, with the gradients accumulated" if size < share else "whole batches"
     used = in_words(needs[mode].of(size))
     logger.info("To stay under %s: `--memory %s` and %s, in about %s", in_words(limit), mode, parts, used)
-    return size if size < share else None
+    method.settings = replace(settings, memory=mode, micro_batch=size if size < share else None)
 
 
 def _measure(method: Method, mode: Memory, team: Team, dtype: torch.dtype) -> _Need:

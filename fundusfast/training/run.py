@@ -110,11 +110,10 @@ def _trainer(method: Method, settings: Settings, team: Team, dtype: torch.dtype)
     where = (f"{team.size} processes on " if team.size > 1 else "") + describe(device)["device"]
     logger.info("%s images; %s, %s, %s loader", sizes, where, name_of(dtype), loader.name)
     method.model.to(device)
-    micro_batch = settings.micro_batch
     if settings.max_memory is not None:
         with use_backend(settings.backend):
-            micro_batch = fit_in_memory(method, team, dtype, settings.max_memory)
-    return Trainer(method, loader, team, dtype, settings.ema, settings.cuda_graph, micro_batch)
+            fit_in_memory(method, team, dtype, settings.max_memory)
+    return Trainer(method, loader, team, dtype, settings.ema, settings.cuda_graph, method.settings.micro_batch)
 
 
 def _attach(trainer: Trainer, checkpoints: Checkpoints, shared: Path | None) -> None:
