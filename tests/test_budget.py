@@ -18,7 +18,8 @@ LARGER = ("--image-size", 96, "--precision", "fp32")
 
 @pytest.fixture(autouse=True)
 def empty_process(monkeypatch):
-    monkeypatch.setattr(memory, "resident", lambda: 0)
+    for name in ("resident", "peak_resident"):
+        monkeypatch.setattr(memory, name, lambda: 0)
 
 
 @pytest.fixture
@@ -41,7 +42,7 @@ def test_sizes():
         size_in_bytes("4")
 
 
-def test_oucovit_takes_the_same_steps_in_less_memory(tmp_path, peaks, capsys):
+def test_oucovit_takes_the_same_steps_in_less_memory(tmp_path, peaks, capsys, monkeypatch):
     command = "train", "oucovit", draw_both_eyes(tmp_path, 30), *OUCOVIT, *LARGER, "--copula", "none", "--device", "cpu"
     assert run(*command, "--out", tmp_path / "free") == 0
     limit = max(peaks) // 3
@@ -56,6 +57,8 @@ def test_oucovit_takes_the_same_steps_in_less_memory(tmp_path, peaks, capsys):
     assert run(*predict, "--max-memory", "3MiB") == 0
     assert 1 <= int(re.search(r"batches of (\d+)", capsys.readouterr().err)[1]) < 16
     assert read(tmp_path / "p.csv")["AL"].count() == 60
+    monkeypatch.setattr(memory, "peak_resident", iter([0, 2**30]).__next__)
+    assert "loading takes 1.00 GiB" in run(*predict[:-1], tmp_path / "q.csv", "--max-memory", "900MiB")
 
 
 def test_a_batch_is_never_divided_under_batch_norm_unless_asked(tmp_path):

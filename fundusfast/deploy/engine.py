@@ -25,6 +25,7 @@ class Batch(NamedTuple):
 
 class Engine(ABC):
     config: RunConfig
+    on_gpu: bool
     batch_size = 16  # the fastest, as a rule
 
     @abstractmethod

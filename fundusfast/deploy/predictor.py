@@ -17,6 +17,7 @@ from fundusfast.data.table import write_table
 from fundusfast.deploy.engine import open_engine
 from fundusfast.deploy.inputs import Inputs
 from fundusfast.deploy.stream import Decoded, as_batch, stream
+from fundusfast.diagnostics import memory
 from fundusfast.errors import require
 from fundusfast.evaluation.columns import naming_columns, point_columns
 from fundusfast.evaluation.joint import LEVEL, joint_columns
@@ -49,9 +50,12 @@ class Predictor:
         loader: str = "auto",
     ) -> None:
         require(batch_size is None or batch_size >= 1, f"batch_size must be at least 1, not {batch_size}")
+        peak = memory.peak_resident()
         self.path, self.engine = Path(model), open_engine(Path(model), device, loader, base, max_memory)
         self.config, self.batch_size = self.engine.config, batch_size or self.engine.batch_size
         if max_memory is not None:
+            if not self.engine.on_gpu:
+                memory.require_loaded_within(max_memory, peak)
             self.batch_size = self.engine.batch_within(max_memory, self.batch_size)
 
     def __call__(

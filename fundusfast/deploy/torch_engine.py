@@ -30,6 +30,9 @@ class TorchEngine(Engine):
     device: torch.device
     loader: str = "torch"
 
+    def __post_init__(self) -> None:
+        self.on_gpu = self.device.type == "cuda"
+
     @classmethod
     def open(
         cls, run: Path, device: str, loader: str = "auto", base: str | Path | None = None, limit: int | None = None

@@ -159,6 +159,7 @@ def forests(table: pd.DataFrame, column: str) -> Iterator[Picture]:
         axes.hlines(rows["method"], rows[f"{column}_lower"], rows[f"{column}_upper"])
         axes.plot(rows[column], rows["method"], "o")
         axes.invert_yaxis()
+        axes.locator_params(axis="x", nbins=4)
         if column == "difference":
             axes.axvline(0, **_GUIDE)
 

@@ -62,7 +62,7 @@ def fit_in_memory(method: Method, team: Team, dtype: torch.dtype, limit: int) ->
     if mode is None:
         need, most = [*needs.values()][-1], max(fits.values())
         start = f"`--max-memory` is {in_words(limit)}, and"
-        require(most >= 1, f"{start} one sample needs about {in_words(need.of(1))}; try a smaller `--image-size`")
+        require(most >= 1, f"{start} one sample needs about {in_words(need.of(1))}; try a smaller backbone or image")
         why = (
             "BatchNorm would see only each part, so that is another method"
             if has_batch_norm

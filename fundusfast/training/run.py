@@ -13,6 +13,7 @@ import torch
 
 from fundusfast.data.loader import Loader, choose_loader
 from fundusfast.data.table import write_table
+from fundusfast.diagnostics import memory
 from fundusfast.diagnostics.accuracy import require_sound
 from fundusfast.diagnostics.machine import choose_dtype, describe, name_of
 from fundusfast.errors import TrainingError, require
@@ -47,8 +48,11 @@ def execute(settings: CdCLSettings | OUCoViTSettings, shared: Path | None = None
     dtype = choose_dtype(settings.precision, team.device)
     _require_possible(settings, team)
     torch.manual_seed(settings.seed)
+    peak = memory.peak_resident()
     with team.first_on_each_machine():
         method = _method(settings)
+    if settings.max_memory is not None and team.device.type == "cpu":
+        memory.require_loaded_within(settings.max_memory, peak)
     checkpoints = Checkpoints(out, identity_of(method, settings))
     alike = all(identity == checkpoints.identity for identity in team.gather(checkpoints.identity))
     require(alike, "the processes differ in their settings, data or pretrained weights")
