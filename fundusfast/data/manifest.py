@@ -60,7 +60,7 @@ class Manifest:
         return replace(self, rows=self.rows.assign(eye=eyes, row=1), row_per_patient=True)
 
     def has(self, column: str) -> bool:
-        return bool((self.rows[column] != "").any())
+        return bool((self.rows[column].to_numpy() != "").any())
 
     def of_patients_with(self, digests: Collection[str]) -> pd.Series:
         """Which rows show one of these files or pictures, or a patient who has one."""
@@ -80,7 +80,7 @@ class Manifest:
     @property
     def eyes(self) -> np.ndarray:
         """0 for left, 1 for right."""
-        return (self.rows["eye"] == "right").to_numpy().astype(np.int64)
+        return (self.rows["eye"].to_numpy() == "right").astype(np.int64)
 
 
 def check_label_names(labels: Sequence[str]) -> None:
@@ -93,6 +93,6 @@ def manifest_of_images(paths: Sequence[str | Path], eye: str | None) -> Manifest
     """A manifest, without patients or labels, for files given one by one."""
     word = EYE_WORDS.get(eye.casefold()) if eye else ""
     require(word is not None, f"eye must be left or right, not {eye!r}")
-    names = [str(path) for path in paths]
-    rows = pd.DataFrame({**dict.fromkeys(COLUMNS, ""), "image": names, "eye": word, "path": names})
-    return Manifest(Path(), rows.assign(row=rows.index + 1), pd.DataFrame(index=rows.index))
+    names, numbers = [str(path) for path in paths], np.arange(len(paths)) + 1
+    rows = pd.DataFrame({**dict.fromkeys(COLUMNS, ""), "image": names, "eye": word, "path": names, "row": numbers})
+    return Manifest(Path(), rows, pd.DataFrame(index=rows.index))

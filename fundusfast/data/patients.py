@@ -107,7 +107,7 @@ def pair_eyes(manifest: Manifest) -> np.ndarray:
     with the n-th of the right, and an image with no patient stays alone.
     """
     rows = manifest.rows
-    if manifest.row_per_patient:
+    if manifest.row_per_patient or not manifest.has("patient"):
         pair = pd.factorize(rows["row"])[0]
     else:
         nth = rows.groupby(["patient", "visit", "eye"], sort=False).cumcount().where(rows["patient"] != "", rows["row"])

@@ -72,7 +72,8 @@ class Predictor:
         """The table that `fundusfast predict` writes, whose options these are."""
         paths = [Path(images)] if isinstance(images, str | Path) else [*map(Path, images)]
         inputs = Inputs(paths, eye, Path(left) if left else None, Path(right) if right else None, layout)
-        return pd.concat([pd.DataFrame(piece) for piece, _ in self._pieces(inputs, level, given)], ignore_index=True)
+        tables = [pd.DataFrame(piece) for piece, _ in self._pieces(inputs, level, given)]
+        return tables[0] if len(tables) == 1 else pd.concat(tables, ignore_index=True)
 
     def write(
         self, inputs: Inputs, out: Path, level: float = LEVEL, given: Sequence[str] = (), saliency: bool = False
@@ -113,7 +114,8 @@ class Predictor:
         for piece in _whole_pairs(images) if self.config.joint else _slices(images, np.arange(len(images)) + 1):
             outputs, eyes, errors, pictures = zip(*islice(rows, len(piece)), strict=True)
             extras = ({"saliency": pictures} if overlays else {}) | {"error": errors}
-            yield self._columns(piece.with_column("eye", eyes), np.stack(outputs), level, given, extras), errors
+            named = piece if list(eyes) == piece.rows["eye"].tolist() else piece.with_column("eye", eyes)
+            yield self._columns(named, np.stack(outputs), level, given, extras), errors
         next(rows, None)  # ends the progress bar and the threads
 
     def _labels_given(self, given: Sequence[str], inputs: Inputs) -> list[str]:
@@ -172,5 +174,5 @@ def _slices(images: Manifest, ends: np.ndarray) -> Iterator[Manifest]:
     start = 0
     while start < len(images):
         end = int(ends[ends.searchsorted(min(start + _ROWS_AT_ONCE, len(images)))])
-        yield images.where(slice(start, end))
+        yield images if end - start == len(images) else images.where(slice(start, end))
         start = end

@@ -26,7 +26,8 @@ def joint_columns(
     The parts are "" (the prediction), "lower" and "upper" of a continuous label; "", "either" and "both" of a binary.
     """
     pairs = pair_eyes(manifest)
-    measured = manifest.labels[list(given)].reindex(columns=[*continuous, *binary]).to_numpy(float)
+    unknown = np.full(len(manifest), np.nan)
+    measured = np.stack([manifest.labels[name] if name in given else unknown for name in (*continuous, *binary)], 1)
     measured = np.where(np.isnan(outputs), np.nan, measured)  # with no prediction, a value tells nothing of the error
     mean, logit = paired(outputs, pairs, len(continuous))
     y_continuous, y_binary = paired(measured, pairs, len(continuous))
