@@ -163,7 +163,12 @@ def test_lower_precisions(trained, exported, eyes, tmp_path, precision, traced_a
     assert out.stat().st_size < 0.6 * exported.stat().st_size
     found, expected = (ff.Predictor(model)(eyes)[["AL", "HM"]] for model in (out, trained))
     assert 0 < (found - expected).abs().max(axis=None) < 0.05
-    assert_same(ff.Predictor(out, batch_size=16)(eyes)[["AL", "HM"]], found)
+    assert (found["AL"] != found["AL"].to_numpy().astype(np.float16)).mean() > 0.9
+    batched = ff.Predictor(out, batch_size=16)(eyes)[["AL", "HM"]]
+    if precision == "int8":
+        assert_same(batched, found)
+    else:  # another batch size sums in another order, which can tip the rounding of a float16 activation
+        assert ((batched - found).abs().max() < (found - expected).abs().max()).all()
 
 
 def test_an_export_that_differs_is_refused_with_its_figures(trained, eyes, tmp_path, traced_already, monkeypatch):

@@ -85,4 +85,4 @@ def test_two_processes_predict_with_the_batchnorm_statistics_that_are_saved(tmp_
     torchrun("train", "cdcl", manifest, *CDCL, "--no-global-branch", "--device", "cpu", "--out", tmp_path / "run")
     assert run("predict", tmp_path / "run", manifest, "--device", "cpu", "--out", tmp_path / "p.csv") == 0
     shared, single = (read(tmp_path / name).set_index("image") for name in ("run/predictions.csv", "p.csv"))
-    pd.testing.assert_frame_equal(shared, single.loc[shared.index])
+    pd.testing.assert_frame_equal(shared, single.loc[shared.index].drop(columns="error"))

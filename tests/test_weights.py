@@ -225,9 +225,8 @@ def test_the_cdcl_authors_checkpoint_comes_with_its_preprocessing(tmp_path):
     canvas = read_image(str(tmp_path / "x.png"), ff.load(tmp_path / "run").config.preprocessing)
     assert np.abs(canvas - 255 * stretched[0].permute(1, 2, 0).numpy()).max() <= 1.001
     found = ff.Predictor(tmp_path / "run")(tmp_path / "x.png")[["DR", "AMD"]]
-    np.testing.assert_allclose(
-        found, model(torch.from_numpy(canvas).permute(2, 0, 1)[None] / 255).sigmoid().detach(), 1e-5
-    )
+    with torch.no_grad():  # as in a predictor, the norms then fold into the convolutions
+        np.testing.assert_allclose(found, model(torch.from_numpy(canvas).permute(2, 0, 1)[None] / 255).sigmoid(), 1e-5)
 
     manifest = draw_diseases(tmp_path / "set", 15, wide=True)
     assert run("train", "cdcl", manifest, *CDCL, "--weights", checkpoint, "--lr", 1e-9, "--out", tmp_path / "on") == 0

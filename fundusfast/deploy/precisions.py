@@ -25,7 +25,9 @@ def to_fp16(proto: onnx.ModelProto) -> onnx.ModelProto:
     last = max(i for i, node in enumerate(nodes) if node.op_type in ("Gemm", "MatMul"))
     with quiet():
         halved = convert_float_to_float16(proto, keep_io_types=True, node_block_list=[n.name for n in nodes[last:]])
-    OnnxModel(halved).topological_sort()  # the converter appends its casts
+        tools = OnnxModel(halved)
+        tools.remove_cascaded_cast_nodes()  # or each float32 node's result is still rounded to float16 and back
+        tools.topological_sort()  # the converter appends its casts
     return halved
 
 
