@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fundusfast.kernels import tiles
 from fundusfast.kernels.lora import as_bytes, row_tiles, span
-from fundusfast.kernels.tiles import cdiv, dot, dot_size, load_row
+from fundusfast.kernels.tiles import cdiv, dot, dot_size, load_row, loop
 from fundusfast.reference.thin import Product
 
 ROWS_PER_PARTIAL = 512
@@ -51,7 +51,7 @@ def _thin_product(
     n, r = tile * BLOCK_N + tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_R)
     total = tl.zeros((BLOCK_R, BLOCK_N), tl.float32)
     sums = tl.zeros((BLOCK_M, BLOCK_N) if UP else (BLOCK_R, BLOCK_M), tl.float32)
-    for start in range(0, CHUNK, BLOCK_M):
+    for start in loop(0, tl.minimum(rows - chunk * CHUNK, CHUNK).to(tl.int32), BLOCK_M):
         row = chunk * CHUNK + start + tl.arange(0, BLOCK_M)
         live = row < rows
         if eyes is not None:
