@@ -83,9 +83,8 @@ def check_everything(check: Check, on_gpu: bool, rehearse: bool) -> list[dict[st
     with tempfile.TemporaryDirectory() as folder:  # a rehearsal must not replace an extension that is in use
         kind = "cuda" if on_gpu or shutil.which("nvcc") else "cpu"
         path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])  # for CMake
-        check.run(
-            "build", [*build, "--build-lib", folder, "--build-temp", folder], 0.2, FUNDUSFAST_BUILD=kind, PATH=path
-        )
+        environment = {"FUNDUSFAST_BUILD": kind, "PATH": path} | ({"CUDAARCHS": "80"} if rehearse else {})
+        check.run("build", [*build, "--build-lib", folder, "--build-temp", folder], 0.2, **environment)
 
     def benchmark(group: str, *options: str) -> list[str]:
         size = ["--size", "tiny", "--seconds", "0"] if rehearse else ["--seconds", "0.5"]

@@ -1,8 +1,11 @@
+import gc
 import os
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+
+from tests import interpreter
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
@@ -11,6 +14,8 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 os.environ["HF_HUB_OFFLINE"] = "1"
 torch.backends.cudnn.allow_tf32 = False
+interpreter.speed_up()
+gc.set_threshold(100_000)  # the interpreter and the compilers make short-lived objects by the million
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=25, suppress_health_check=list(HealthCheck)

@@ -8,6 +8,7 @@ from torch import distributed
 import fundusfast as ff
 from fundusfast.diagnostics.timing import Variant, compare, saved_bytes
 from fundusfast.errors import InputError
+from tests import interpreter
 from tests.helpers import op_calls, outputs_and_gradients, perturbed, small_cnn, small_vit
 
 POSITIONS = ["ffn", "before_ffn", "after_embedding", "before_fc", None]
@@ -162,6 +163,7 @@ def test_one_eye_alone_gets_its_own_columns():
 
 def _distributed_step(rank, store):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    interpreter.speed_up()
     distributed.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
     torch.manual_seed(0)
     models = perturbed(ff.OUCoViT(small_vit(), memory="low")), ff.CdCL(small_cnn(), 2).eval()

@@ -172,7 +172,7 @@ def test_backward_needs_only_what_the_hooks_saw(make, backend):
 
 
 def test_results_are_reproducible(make, backend):
-    sample = make(5 if make().op == "mbconv" and DEVICE.type == "cpu" else 40)  # the interpreter is slow
+    sample = make(5 if (backend, DEVICE.type) == ("kernels", "cpu") else 40)  # interpreted programs cannot race
     exactly(sample.results(backend), sample.results(backend))
 
 
