@@ -21,6 +21,7 @@ from fundusfast.diagnostics import memory
 from fundusfast.errors import require
 from fundusfast.evaluation.columns import naming_columns, point_columns
 from fundusfast.evaluation.joint import LEVEL, joint_columns
+from fundusfast.training.settings import MAX_BATCH
 
 logger = logging.getLogger("fundusfast")
 _ROWS_AT_ONCE = 1024
@@ -50,6 +51,7 @@ class Predictor:
         loader: str = "auto",
     ) -> None:
         require(batch_size is None or batch_size >= 1, f"batch_size must be at least 1, not {batch_size}")
+        require((batch_size or 1) <= MAX_BATCH, f"batch_size must be at most {MAX_BATCH:,}, not {batch_size}")
         peak = memory.peak_resident()
         self.path, self.engine = Path(model), open_engine(Path(model), device, loader, base, max_memory)
         self.config, self.batch_size = self.engine.config, batch_size or self.engine.batch_size

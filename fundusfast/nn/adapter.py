@@ -1,6 +1,7 @@
 """OU-CoViT's dual adaptation: LoRA on attention, and an adapter for each eye."""
 
 import copy
+import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, Literal
@@ -88,6 +89,7 @@ class DualAdaptBlock(nn.Module):
         require(kinds == (nn.Linear, nn.Linear), "block's qkv and proj must be nn.Linear; merge any LoRA first")
         require(set(targets) <= {*QKV, "o"}, f"targets must be some of q, k, v and o, not {targets!r}")
         require(rank >= 1, f"rank must be at least 1, not {rank}")
+        require(alpha is None or math.isfinite(alpha), f"alpha must be a finite number, not {alpha}")
         check_rate(dropout)
         require(adapter in ("ffn", "before_ffn", None), f"adapter must be ffn, before_ffn or None, not {adapter!r}")
 

@@ -10,7 +10,7 @@ from fundusfast.errors import require
 
 LoaderName = Literal["auto", "dali", "torch"]
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
-MAX_IMAGE_SIDE = 8192
+MAX_IMAGE_SIDE, MAX_BATCH, MAX_RANK = 8192, 2**20, 4096
 # These say how a run is computed and not what it is, so they may change when it is resumed.
 MACHINE_SETTINGS = frozenset(
     {
@@ -66,6 +66,11 @@ class DataSettings:
             value = getattr(self, name)
             require(value is None or value >= bound, f"{name} must be at least {bound}, not {value}")
 
+    def _at_most(self, **bounds: int) -> None:
+        for name, bound in bounds.items():
+            value = getattr(self, name)
+            require(value is None or value <= bound, f"{name} must be at most {bound:,}, not {value}")
+
 
 @dataclass(frozen=True, kw_only=True)
 class Settings(DataSettings):
@@ -95,6 +100,7 @@ class Settings(DataSettings):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._at_least(epochs=1, batch_size=1, micro_batch=1, max_memory=1, patience=1, report_cases=0)
+        self._at_most(batch_size=MAX_BATCH, micro_batch=MAX_BATCH)
         require(0 < self.lr < math.inf, f"lr must be above 0, not {self.lr}")
         require(0 <= self.ema < 1, f"ema must be at least 0 and below 1, not {self.ema}")
 
@@ -162,6 +168,7 @@ class OUCoViTSettings(Settings):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._at_least(warmup_epochs=1, lr_drop=1, rank=1, adapter_width=1)
+        self._at_most(rank=MAX_RANK, adapter_width=MAX_RANK)
         require(self.peft is None or not self.cnn, "a CNN has no LoRA, so it takes no PEFT adapter")
         require(self.source is None, "a source manifest is for CdCL")
         require(bool(self.continuous or self.binary), "name at least one continuous or binary label")
