@@ -1,4 +1,4 @@
-PYTHON ?= python3
+PYTHON ?= $(firstword $(shell command -v python$$(cat .python-version)) python3)
 BIN := .venv/bin
 BUILD_INPUTS := pyproject.toml setup.py CMakeLists.txt $(wildcard csrc/*)
 OLDEST := torch==2.11.0 torchvision==0.26.0 triton==3.6.0

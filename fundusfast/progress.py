@@ -2,9 +2,6 @@
 
 import os
 from collections.abc import Iterable
-from typing import TypeVar
-
-Item = TypeVar("Item")
 
 
 def speaks() -> bool:
@@ -12,7 +9,7 @@ def speaks() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
-def track(items: Iterable[Item], description: str, total: int) -> Iterable[Item]:
+def track[Item](items: Iterable[Item], description: str, total: int) -> Iterable[Item]:
     from rich import progress
     from rich.console import Console
 

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option, Typer
 
@@ -21,7 +21,6 @@ app = Typer(
     help="Run a paper's comparison, and write its table and report. Run it again to go on.", no_args_is_help=True
 )
 
-Number = TypeVar("Number", int, float)
 Out = Annotated[Path, Option(help="The study's folder.", show_default=False)]
 
 
@@ -79,7 +78,7 @@ def cdcl(
     _run(cdcl_comparison(settings, _numbers(float, "--ratios", ratios), _numbers(int, "--seeds", seeds)), methods)
 
 
-def _numbers(kind: type[Number], option: str, text: str) -> list[Number]:
+def _numbers[Number: (int, float)](kind: type[Number], option: str, text: str) -> list[Number]:
     try:
         return [kind(number) for number in names(text)]
     except ValueError:

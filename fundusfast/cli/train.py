@@ -1,7 +1,7 @@
 """`fundusfast train`. Each option is a field of the method's settings, which hold the defaults."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 from typer import Option, Typer
 
@@ -13,7 +13,6 @@ from fundusfast.training.settings import CdCLSettings, OUCoViTSettings, Settings
 
 app = Typer(help="Train a model, and write a run folder.", no_args_is_help=True)
 
-Kind = TypeVar("Kind", CdCLSettings, OUCoViTSettings)
 CDCL_SIZE = "x".join(map(str, CdCLSettings.image_size or ()))
 
 Out = Annotated[Path, Option(help="The run folder to create.", show_default=False)]
@@ -175,7 +174,7 @@ def oucovit(
     _train(settings_of(OUCoViTSettings, locals()))
 
 
-def settings_of(kind: type[Kind], options: dict[str, Any]) -> Kind:
+def settings_of[Kind: (CdCLSettings, OUCoViTSettings)](kind: type[Kind], options: dict[str, Any]) -> Kind:
     return kind(**shared.parsed({name: value for name, value in options.items() if name != "config"}))
 
 

@@ -27,7 +27,7 @@ def draw_diseases(folder: Path, patients: int, wide: bool, seed: int = 0) -> Pat
     """Labels `DR` (dark spots) and `AMD` (yellow spots at the macula). A wide field shows everything smaller."""
     rng = np.random.default_rng([seed, 1 + wide])
     labels = rng.random((2 * patients, 2)) < 0.35
-    images = [_draw(rng, i % 2, wide=wide, bleeds=dr, drusen=amd) for i, (dr, amd) in enumerate(labels)]
+    images = [_draw(rng, i % 2, wide=wide, bleeds=dr, drusen=amd) for i, (dr, amd) in enumerate(labels.tolist())]
     return _save(folder, images, DR=labels[:, 0].astype(int), AMD=labels[:, 1].astype(int))
 
 
@@ -55,7 +55,7 @@ def _draw(
     size = np.array([_SIDE * 5 // 4 if wide else _SIDE, _SIDE])
     unit, centre = _SIDE * (0.3 if wide else 0.5), size / 2  # the radius of a narrow field, in pixels
     tint = np.array([150, 105, 15] if wide else [185, 85, 40]) + (length - 24) * np.array([3, 9, 7])
-    image = Image.new("RGB", tuple(size), tuple((tint + rng.normal(0, 2, 3)).astype(int)))
+    image = Image.new("RGB", size.tolist(), tuple((tint + rng.normal(0, 2, 3)).astype(int)))
     pen = ImageDraw.Draw(image)
 
     def spot(at: np.ndarray, radius: float, colour: tuple[int, ...]) -> None:

@@ -5,10 +5,7 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
-
-Label = TypeVar("Label")
-Result = TypeVar("Result")
+from typing import Any
 
 
 def thread_count() -> int:
@@ -25,7 +22,7 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def run_groups(
+def run_groups[Label, Result](
     groups: Iterable[tuple[Label, Iterable[Callable[[], Result]]]], ahead: int
 ) -> Iterator[tuple[Label, list[Result]]]:
     """Each group's label and results, in order. Up to `ahead` later groups are under way meanwhile."""

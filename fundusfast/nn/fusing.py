@@ -1,7 +1,6 @@
 """`fuse()`: the fast paths for a timm model that a user already has."""
 
 import logging
-from typing import TypeVar
 
 from timm.models.efficientnet import EfficientNet
 from timm.models.eva import Eva
@@ -16,10 +15,9 @@ from fundusfast.nn.recompute import Memory, blocks_of, check_memory, set_memory
 from fundusfast.nn.vit import fuse_blocks
 
 logger = logging.getLogger("fundusfast")
-Model = TypeVar("Model", bound=nn.Module)
 
 
-def fuse(model: Model, memory: Memory = "normal") -> Model:
+def fuse[Model: nn.Module](model: Model, memory: Memory = "normal") -> Model:
     """Speeds up a timm model in place and returns it, with the same parameters and `state_dict` keys.
 
     Each frozen ViT block runs as one op with its PEFT LoRA layers, and so does each inverted-residual block of an

@@ -75,7 +75,8 @@ class OUCoViTMethod(Method):
         if self.settings.copula == "paper":
             y_continuous, _ = paired(val.labels.to_numpy(), pair_eyes(val), len(self.settings.continuous))
             complete = (~np.isnan(y_continuous)).all(1) & (pair_eyes(val) >= 0).all(1)
-            require(complete.sum() >= MIN_PATIENTS, f"{val.source} needs {MIN_PATIENTS} complete val patients {advice}")
+            enough = int(complete.sum()) >= MIN_PATIENTS
+            require(enough, f"{val.source} needs {MIN_PATIENTS} complete val patients {advice}")
 
     def batches(self, epoch: int) -> Epoch:
         return self.sampler.pairs(self.manifest.split("train"), epoch)

@@ -5,15 +5,13 @@ import datetime
 import os
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fundusfast.diagnostics.machine import choose_device
 from fundusfast.errors import InputError, require
-
-Item = TypeVar("Item")
 
 
 class Team:
@@ -36,7 +34,7 @@ class Team:
         """Inside, gradients only accumulate."""
         return nullcontext()
 
-    def gather(self, item: Item) -> list[Item]:
+    def gather[Item](self, item: Item) -> list[Item]:
         return [item]
 
     def from_first(self, item: Any) -> Any:
@@ -73,7 +71,7 @@ class _Processes(Team):
     def alone(self, averaging: nn.Module) -> AbstractContextManager[None]:
         return self.accelerator.no_sync(averaging)
 
-    def gather(self, item: Item) -> list[Item]:
+    def gather[Item](self, item: Item) -> list[Item]:
         return self.utils.gather_object([item])
 
     def from_first(self, item: Any) -> Any:
