@@ -21,6 +21,22 @@ def _interpreted_loop(*bounds: Any, **_: Any) -> range:
 loop: Any = _interpreted_loop if INTERPRETED else tl.range
 
 
+def _mend_interpreted_masks() -> None:
+    """The interpreter spreads a comparison of two scalars in its operands' dtype, which 3.9 then refuses as a mask."""
+    from triton.runtime.interpreter import TensorHandle, interpreter_builder
+
+    splat = interpreter_builder.create_splat
+
+    def splat_as_asked(kind: Any, scalar: Any) -> Any:
+        return splat(kind, TensorHandle(scalar.data, tl.int1) if scalar.data.dtype == bool else scalar)
+
+    interpreter_builder.create_splat = splat_as_asked
+
+
+if INTERPRETED:
+    _mend_interpreted_masks()
+
+
 def launch(kernel: Any, programs: int, *arguments: Any, **constants: Any) -> None:
     """Launches on the first argument's device. Grids are flat: only their first axis may exceed 65,535."""
     if programs:
