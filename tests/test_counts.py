@@ -8,6 +8,11 @@ from fundusfast.diagnostics import counts, steps
 pytest.importorskip("triton")
 
 
+def gradient_bytes_of_a_mean(tensor):
+    """Older torch writes out every element, and newer broadcasts one."""
+    return torch.autograd.grad(tensor.mean(), tensor)[0].untyped_storage().nbytes()
+
+
 def test_counts_of_one_linear_layer():
     work = steps.Workload(
         "",
@@ -20,7 +25,8 @@ def test_counts_of_one_linear_layer():
     x, weight, y = 4 * 300, 4 * 600, 4 * 200
     assert found["gflop"] * 1e9 == pytest.approx(2 * 2 * 10 * 20 * 30)
     # The product, softplus and mean, the gradient's seed, the three in reverse, and the update.
-    moved = [x + weight + y, 2 * y, y + 4, 4, 4 + y, 3 * y, x + weight + y, 3 * weight]
+    d_y = gradient_bytes_of_a_mean(torch.ones(10, 20, requires_grad=True))
+    moved = [x + weight + y, 2 * y, y + 4, 4, 4 + d_y, d_y + 2 * y, x + weight + y, 3 * weight]
     assert (found["launches"], found["moved_gib"] * 2**30) == (len(moved), sum(moved))
     assert found["saved_mib"] * 2**20 == y
 

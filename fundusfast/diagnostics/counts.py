@@ -14,6 +14,7 @@ from typing import Any
 from unittest import mock
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeCopyMode, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -47,7 +48,8 @@ class _Counter(TorchDispatchMode):
         self.hold(out)
         name = op.overloadpacket.__name__
         if op.namespace == "aten" and not op.is_view and not any(word in name for word in _FREE):
-            self.record(args[1:] if name in _OVERWRITES or name.endswith("_like") else args, out, _updated(name, args))
+            unread = name in _OVERWRITES or name.endswith("_like") or name.startswith("new_")
+            self.record(args[1:] if unread else args, out, _updated(name, args))
             self.flops += _flops(op.overloadpacket, args, out)
         return out
 
@@ -63,6 +65,19 @@ class _Counter(TorchDispatchMode):
         name = f"{kernel.fn.__module__.rpartition('.')[2]}.{kernel.fn.__name__}"
         named = dict(zip(kernel.arg_names, arguments, strict=False))
         self.record(list({id(a): a for a in arguments}.values()), named.get(_UPDATED.get(name)))
+
+
+def _fused_dropout() -> Any:
+    """A GPU drops out in one kernel, or inside attention's. A CPU takes several passes, and leaves fused attention."""
+    attention = F.scaled_dot_product_attention
+
+    def dropout(x: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+        return torch.native_dropout(x, p, True)[0] if training and p > 0 else x
+
+    def attend(*args: Any, dropout_p: float = 0.0, **kwargs: Any) -> Tensor:
+        return attention(*args, **kwargs)
+
+    return mock.patch.multiple(F, dropout=dropout, scaled_dot_product_attention=attend)
 
 
 def _has_kernel(op: Any, key: Any) -> bool:
@@ -112,6 +127,7 @@ def _run(variant: timing.Variant, kernels: bool) -> tuple[_Counter, int]:
     with ExitStack() as stack:
         # The eager path. A mock would remember its arguments, and so keep each block's input alive.
         stack.enter_context(mock.patch.object(records, "is_traced", lambda _: False))  # noqa: PT008
+        stack.enter_context(_fused_dropout())
         if kernels:
             stack.enter_context(mock.patch("fundusfast.kernels.tiles.launch", counter.launch))
             stack.enter_context(mock.patch.object(support, "why_not", return_value=None))

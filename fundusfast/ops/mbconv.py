@@ -1,7 +1,6 @@
 """EfficientNet's inverted-residual block as one op, with a hand-written backward."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from fundusfast.ops import mbconv_autograd
@@ -34,8 +33,12 @@ def mbconv(x: Tensor, block: MBConv, low_memory: bool = False) -> Tensor:
 
 def as_pointwise(images: Tensor, weight: Tensor, window: Window) -> tuple[Tensor, Tensor]:
     """A convolution over few channels as a 1×1 one: the images' patches, and the weight in their order."""
-    (top, bottom), (left, right) = window.padding(images.shape[2]), window.padding(images.shape[3])
-    padded = F.pad(images.to(autocast_dtype(images)).permute(0, 2, 3, 1), (0, 0, left, right, top, bottom))
+    count, channels, height, width = images.shape
+    (top, bottom), (left, right) = window.padding(height), window.padding(width)
+    padded = images.new_zeros(
+        count, top + height + bottom, left + width + right, channels, dtype=autocast_dtype(images)
+    )
+    padded[:, top : top + height, left : left + width] = images.permute(0, 2, 3, 1)  # the copy is also the cast
     patches = padded.unfold(1, window.size, window.stride).unfold(2, window.size, window.stride)
     patches = patches.permute(0, 1, 2, 4, 5, 3).flatten(3).permute(0, 3, 1, 2)
     return patches, weight.permute(0, 2, 3, 1).flatten(1)[:, :, None, None]
