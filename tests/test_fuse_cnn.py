@@ -173,7 +173,7 @@ def test_tracers_and_timms_other_entry_points_keep_their_results():
         lambda m: m.forward_intermediates(IMAGES),
         lambda m: create_feature_extractor(m, ["blocks.1.0.conv_dw"])(IMAGES),
         lambda m: torch.func.grad(lambda images: m(images).sum())(IMAGES),
-        lambda m: torch.jit.trace(m, IMAGES)(IMAGES),
+        *([lambda m: torch.jit.trace(m, IMAGES)(IMAGES)] if hasattr(torch.jit, "trace") else []),  # older torch
     ):
         torch.testing.assert_close(call(model), call(stock))
     exported = torch.export.export(model, (IMAGES,))

@@ -75,7 +75,7 @@ class Checkpoints:
 
     def save(self, state: dict[str, Any] | None) -> None:
         torch.save({"version": VERSION, "identity": self.identity, "trainer": state}, content := io.BytesIO())
-        write_bytes(self.run / CHECKPOINT, content.getbuffer())
+        write_bytes(self.run / CHECKPOINT, content.getvalue())
         self.last = last_epoch(state)
 
     def read(self) -> None:

@@ -54,7 +54,7 @@ def _partial(path: Path) -> Path:
     return path.with_name(f".{path.name}.partial")
 
 
-def write_bytes(path: Path, content: bytes | memoryview, private: bool = False) -> None:
+def write_bytes(path: Path, content: bytes, private: bool = False) -> None:
     with atomic(path) as partial:
         partial.touch(0o600 if private else 0o666)
         partial.write_bytes(content)

@@ -27,7 +27,7 @@ USUAL = {
     "linear": partial(samples.linear, dropout=0.2),
     "qkv": samples.qkv,
     "projection": partial(samples.projection, width=8, frozen=False, dropout=0.2),
-    "block": partial(samples.block, depth=2),
+    "block": partial(samples.block, width=16, depth=2),  # with fewer biases, a ratio of their errors is luck
     "block-low-memory": partial(samples.block, depth=2, low_memory=True, first_token=True),
     "block-every-layer": partial(samples.block, (2, 19, 32), 4, 0, ("qkv", "proj", "fc1", "fc2"), 0.2, gains=True),
     "mbconv": partial(samples.mbconv, (3, 12, 8, 8)),
