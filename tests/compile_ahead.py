@@ -56,7 +56,7 @@ def launches(dtype, autocast, channels, rank, width, dropout, cnn):
         chosen.append(samples.mbconv((2, channels, 5, 6), None, None, (3, 1, False), rank, "infer"))
 
     def record(kernel, programs, *arguments, **constants):
-        calls.append((kernel, arguments, constants))
+        calls.append((kernel, arguments, constants | tiles.ALWAYS))
 
     with mock.patch.object(tiles, "launch", record), mock.patch.object(support, "why_not", return_value=None):
         for sample in chosen:

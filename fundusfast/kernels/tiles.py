@@ -10,6 +10,7 @@ import triton.language as tl
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 # Without `maxnreg`, ptxas now and then spills a few words to fit one more program on an SM.
 OPTIONS: dict[str, Any] = {"num_warps": 4, "num_stages": 2, "maxnreg": 255}
+ALWAYS = {"enable_fp_fusion": True}  # a multiply and an add as one instruction, which Triton 3.10 will not assume
 DTYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
 
 
@@ -41,7 +42,7 @@ def launch(kernel: Any, programs: int, *arguments: Any, **constants: Any) -> Non
     """Launches on the first argument's device. Grids are flat: only their first axis may exceed 65,535."""
     if programs:
         with torch.cuda.device_of(arguments[0]):
-            kernel[(programs,)](*arguments, **constants)
+            kernel[(programs,)](*arguments, **constants, **ALWAYS)
 
 
 def cdiv(size: int, block: int) -> int:
