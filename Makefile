@@ -3,6 +3,8 @@ BIN := .venv/bin
 BUILD_INPUTS := pyproject.toml setup.py CMakeLists.txt $(wildcard csrc/*)
 OLDEST := torch==2.11.0 torchvision==0.26.0 triton==3.6.0
 PYTEST := $(BIN)/python -m pytest -n 2 --dist worksteal
+# The tests start many processes. Bytecode is written for the modules that they import, and for no others.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint test-oldest gpu-check
 
@@ -34,7 +36,7 @@ $(BIN)/python:
 	touch $@
 
 .venv/installed-dev: $(BUILD_INPUTS) | $(BIN)/python
-	$(BIN)/pip install --quiet --prefer-binary -e ".[dev,dali]"
+	$(BIN)/pip install --quiet --no-compile --prefer-binary -e ".[dev,dali]"
 	touch $@ .venv/installed
 
 .oldest:

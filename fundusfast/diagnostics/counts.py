@@ -33,8 +33,8 @@ _UPDATED = {"gelu._forward": "x", "gelu._backward": "grad", "lora._add_low_rank"
 class _Counter(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
-        self.flops = self.moved = self.launches = self.peak = 0
-        self.live: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        self.flops = self.moved = self.launches = self.live = self.peak = 0
+        self.seen: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if op.namespace == "fundusfast":  # its real body, not its fake one, and counted in turn
@@ -54,8 +54,15 @@ class _Counter(TorchDispatchMode):
         return out
 
     def hold(self, tensors: Any) -> None:
-        self.live.update({t.untyped_storage(): t.untyped_storage().nbytes() for t in _tensors(tensors)})
-        self.peak = max(self.peak, sum(self.live.values()))
+        for storage in (t.untyped_storage() for t in _tensors(tensors)):
+            if storage not in self.seen:
+                self.seen.add(storage)
+                self.live += storage.nbytes()
+                weakref.finalize(storage, self._release, storage.nbytes())
+        self.peak = max(self.peak, self.live)
+
+    def _release(self, size: int) -> None:
+        self.live -= size
 
     def record(self, *operands: Any) -> None:
         moved = sum(_addressed(t) for t in _tensors(operands))
