@@ -6,13 +6,16 @@ PYTEST := $(BIN)/python -m pytest -n 2 --dist worksteal
 # The tests start many processes. Bytecode is written for the modules that they import, and for no others.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint test-oldest gpu-check
+.PHONY: demo test test-slow lint test-oldest gpu-check
 
 demo: .venv/installed
 	$(BIN)/fundusfast demo
 
 test: .venv/installed-dev
-	$(PYTEST)
+	$(PYTEST) -m "not slow"
+
+test-slow: .venv/installed-dev
+	$(PYTEST) -m slow
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -40,4 +43,4 @@ $(BIN)/python:
 	touch $@ .venv/installed
 
 .oldest:
-	$(BIN)/pip install --quiet --no-deps --target $@ $(OLDEST)
+	$(BIN)/pip install --quiet --no-compile --target $@ $(OLDEST)

@@ -1,6 +1,6 @@
 """Compiles the kernels as the ops would launch them, for a card that need not be here. Prints JSON lines.
 
-python -m tests.compile_ahead ARCH [all]
+python -m tests.compile_ahead ARCH [rest | all]
 
 Run it without TRITON_INTERPRET.
 """
@@ -21,6 +21,7 @@ from triton.runtime.jit import create_function_from_signature
 
 from fundusfast.diagnostics import samples
 from fundusfast.kernels import tiles
+from fundusfast.kernels.dropout import draw_masks
 from fundusfast.ops import support
 
 # dtype, autocast, channels, rank, adapter width, dropout. The papers' setting, then the most registers.
@@ -29,8 +30,8 @@ CASES = [
     (torch.float16, True, 333, 17, 33, 0.1),
     (torch.float32, False, 768, 64, 64, 0.1),
 ]
-# The inverted-residual block is slow to compile, so without `all` each card takes one of the cases.
-CNN_DTYPES = {80: torch.float16, 86: torch.float32, 89: torch.bfloat16, 90: torch.bfloat16}
+# Compiling is slow, so each card takes every kernel in one case. `rest` is the other two, less the CNN's block.
+OWN_CASE = {80: CASES[1], 86: CASES[2], 89: CASES[0], 90: CASES[0]}
 ALL_CASES = [
     (*precision, channels, *thin, dropout)
     for precision, channels, thin, dropout in itertools.product(
@@ -61,6 +62,7 @@ def launches(dtype, autocast, channels, rank, width, dropout, cnn):
     with mock.patch.object(tiles, "launch", record), mock.patch.object(support, "why_not", return_value=None):
         for sample in chosen:
             sample.to("cpu", dtype, autocast).results("kernels")
+        draw_masks(torch.zeros((), dtype=torch.int32), shape, 0.1)
     return calls
 
 
@@ -87,9 +89,9 @@ def resources(compiled):
 if __name__ == "__main__":
     card = GPUTarget("cuda", int(sys.argv[1]), 32)
     seen = set()
-    everything = sys.argv[2:] == ["all"]
-    for case in ALL_CASES if everything else CASES:
-        for kernel, arguments, constants in launches(*case, cnn=everything or case[0] == CNN_DTYPES[card.arch]):
+    scope, own = "".join(sys.argv[2:]), OWN_CASE[card.arch]
+    for case in {"": [own], "rest": [case for case in CASES if case != own], "all": ALL_CASES}[scope]:
+        for kernel, arguments, constants in launches(*case, cnn=scope != "rest"):
             compiled = compile_for(card, kernel, arguments, constants)
             if compiled.hash not in seen:
                 seen.add(compiled.hash)

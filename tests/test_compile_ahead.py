@@ -27,13 +27,15 @@ def kernels_in_source():
     return found
 
 
+@pytest.mark.parametrize("scope", ["", pytest.param("rest", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("arch", SHARED_KIB)
-def test_kernels_fit_the_card(arch, request):
+def test_kernels_fit_the_card(arch, scope, request):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "tests.compile_ahead", str(arch)]
+    command = [sys.executable, "-m", "tests.compile_ahead", str(arch), scope]
     output = subprocess.check_output(command, env=environment, cwd=request.config.rootpath, text=True)
     rows = [json.loads(line) for line in output.splitlines()]
-    assert {row["kernel"] for row in rows} == set(kernels_in_source())
+    assert rows
+    assert scope == "rest" or {row["kernel"] for row in rows} == set(kernels_in_source())
     assert [row for row in rows if row["stack"] or row["local"] or row["shared"] > 1024 * SHARED_KIB[arch]] == []
     assert [row for row in rows if row["tf32"] or row["atomics"]] == []
     assert [row for row in rows if "float32" not in row["case"] and row["products"] and not row["tensor_cores"]] == []

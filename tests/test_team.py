@@ -69,6 +69,7 @@ def test_two_processes_match_one(command, alone, tmp_path):
     assert_alike(tmp_path, alone)
 
 
+@pytest.mark.slow
 def test_two_processes_run_a_study_whose_shared_warm_up_resumes_exactly(command, tmp_path):
     options = *command[1:], "--lora-dropout", 0.2
     torchrun(
