@@ -11,6 +11,7 @@ from PIL import Image
 
 import fundusfast as ff
 from fundusfast.data.synthetic import draw_both_eyes, draw_diseases
+from fundusfast.evaluation.predictions import forward
 from fundusfast.evaluation.saliency import saliency
 from tests.commands import COMMON, OUCOVIT, read, run
 from tests.helpers import small_vit
@@ -137,6 +138,15 @@ def test_saliency_is_where_the_evidence_is():
     maps = saliency(model, images, None)
     assert maps.shape == (1, 2, 3, 4)
     assert maps.nonzero()[:, 2:].tolist() == [[1, 3]] * 2
+
+
+def test_a_vits_saliency_leaves_empty_patches_out_and_adds_up_to_the_change():
+    model, images, eye = ff.OUCoViT(small_vit()).merged(), torch.zeros(1, 3, 32, 32), torch.tensor([0])
+    images[0, :, 8:16, 24:] = 0.3 * torch.rand(3, 8, 8)
+    maps = saliency(model, images, eye)
+    assert maps.nonzero()[:, 2:].tolist() == [[1, 3]] * 2
+    change = forward(model, images, eye) - forward(model, torch.zeros_like(images), eye)
+    torch.testing.assert_close(maps.sum((2, 3)), change, rtol=0.05, atol=0)
 
 
 def test_a_vit_and_a_cnn_for_both_eyes_have_saliency_too():

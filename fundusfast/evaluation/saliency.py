@@ -1,7 +1,7 @@
-"""Where a model looked, by Grad-CAM, drawn over what it saw."""
+"""Where a model looked, drawn over what it saw."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+import math
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,42 +18,34 @@ from fundusfast.models import BothEyesCNN, CdCL
 from fundusfast.ops import use_backend
 
 _TILE, _ACROSS = 512, 4  # pixels, and pictures in a strip
+_STEPS = 8  # from darkness to the image
 
 
 def saliency(model: Any, images: Tensor, eye: Tensor) -> Tensor:
     """(images, labels, rows, columns): how much each place raises each output, of a model in eval mode.
 
-    It is the gradient times the activation, summed over channels: of a CNN's last map, or of the tokens that enter a
-    ViT's last block. Under global average pooling that is Grad-CAM.
+    For a CNN it is the gradient times its last map, summed over channels, which under global average pooling is
+    Grad-CAM. A ViT gathers what it found in the tokens of empty patches, so its inner layers would point at the black
+    corners. It gets integrated gradients instead, from the image's darkest colour, summed over each patch.
     """
     if isinstance(model, CdCL | BothEyesCNN):
         with torch.no_grad():
             features = model.backbone.forward_features(images)
         with torch.enable_grad(), use_backend("reference"):
             outputs = model.forward_head(features.requires_grad_())
-            return _contributions(outputs, features).sum(2)
-    with _tokens_entering(model.blocks[-1].norm1) as found, torch.enable_grad(), use_backend("reference"):
-        outputs = forward(model, images, eye)
-        patches = _contributions(outputs, found[0]).sum(3)[:, :, model.backbone.num_prefix_tokens :]
-    return patches.unflatten(2, model.backbone.patch_embed.grid_size)
+            return (_gradients(outputs, features) * features.detach()[:, None]).sum(2)
+    grid, dark = model.backbone.patch_embed.grid_size, images.amin((2, 3), keepdim=True)
+    gradients: Any = 0
+    with torch.enable_grad(), use_backend("reference"):
+        for step in range(_STEPS):
+            between = dark.lerp(images, (step + 0.5) / _STEPS).requires_grad_()
+            gradients += _gradients(forward(model, between, eye), between) / _STEPS
+    by_pixel = (gradients * (images - dark)[:, None]).sum(2)
+    return F.adaptive_avg_pool2d(by_pixel, grid) * (images[0, 0].numel() / math.prod(grid))
 
 
-@contextmanager
-def _tokens_entering(norm: torch.nn.Module) -> Iterator[list[Tensor]]:
-    """As the attention gets them. Before the norm, gradient times activation would sum to zero."""
-    found: list[Tensor] = []
-
-    def keep(_: Any, __: Any, tokens: Tensor) -> Tensor:
-        found.append(tokens.detach().requires_grad_())
-        return found[0]
-
-    with norm.register_forward_hook(keep):
-        yield found
-
-
-def _contributions(outputs: Tensor, activations: Tensor) -> Tensor:
-    gradients = [torch.autograd.grad(column.sum(), activations, retain_graph=True)[0] for column in outputs.unbind(1)]
-    return torch.stack(gradients, 1) * activations.detach()[:, None]
+def _gradients(outputs: Tensor, of: Tensor) -> Tensor:
+    return torch.stack([torch.autograd.grad(column.sum(), of, retain_graph=True)[0] for column in outputs.unbind(1)], 1)
 
 
 def write_overlay(
