@@ -3,6 +3,7 @@
 import hashlib
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,7 @@ import fundusfast as ff
 from fundusfast.data.loader import has_dali
 from fundusfast.data.synthetic import draw_both_eyes, draw_diseases
 from fundusfast.errors import InputError
+from fundusfast.training.run import train
 from tests.commands import CDCL, OUCOVIT, assert_same_metrics, read, run
 
 
@@ -286,6 +288,18 @@ def test_cuda_graph_keeps_the_results(trained, eyes, tmp_path):
     np.testing.assert_allclose(found, expected, rtol=1e-4)
 
 
+def test_demo_fails_if_its_models_learn_nothing(capsys, monkeypatch):
+    def idle(settings):
+        once = {name: 1 for name in ("epochs", "warmup_epochs") if hasattr(settings, name)}
+        return train(replace(settings, lr=1e-9, **once))
+
+    monkeypatch.setattr("fundusfast.training.demo.train", idle)
+    monkeypatch.setattr("fundusfast.cli.demo.bench", lambda **_: None)
+    assert run("demo") == 1
+    assert "did not clearly beat" in capsys.readouterr().out
+
+
+@pytest.mark.slow
 def test_demo_beats_the_constant_predictor(capsys):
     assert run("demo") == 0
     assert "speed-up" in capsys.readouterr().out
