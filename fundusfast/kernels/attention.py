@@ -4,6 +4,7 @@ Tensors are (B, heads, tokens, d), dense along d. With no dropout, the kernels r
 """
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 
@@ -20,7 +21,8 @@ def choose(q: Tensor, k: Tensor, v: Tensor) -> int:
     """The kernel that `scaled_dot_product_attention` would run, or NONE."""
     if q.device.type == "cpu":
         return FLASH
-    if q.device.type != "cuda" or q.shape[3] % 8:  # SDPA would first pad such heads
+    # SDPA would first pad such heads; and it offers a compiler's fake tensors no kernel at all.
+    if q.device.type != "cuda" or q.shape[3] % 8 or type(q) is not Tensor:
         return NONE
     with torch.enable_grad():  # some kernels serve a size only if it needs no backward
         choice = torch._fused_sdp_choice(q.detach().requires_grad_(), k, v)
@@ -28,7 +30,10 @@ def choose(q: Tensor, k: Tensor, v: Tensor) -> int:
 
 
 def attend(choice: int, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-    """The output, and the log-sum-exp of each query's scores."""
+    """The output, and the log-sum-exp of each query's scores.
+
+    On a GPU the latter is a dense (B, heads, queries) from every kernel, as a compiler expects what NONE gives.
+    """
     if _takes_ours(q):
         out, sums = _like(q), _like(q[..., 0], torch.float32)
         extension.attend(sums, q, k, v, out)
@@ -36,10 +41,12 @@ def attend(choice: int, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor
     if q.device.type == "cpu":
         return aten._scaled_dot_product_flash_attention_for_cpu(q, k, v)
     if choice == FLASH:
-        return aten._scaled_dot_product_flash_attention(q, k, v)[:2]
-    if choice == CUDNN:
-        return aten._scaled_dot_product_cudnn_attention(q, k, v, None, True)[:2]
-    return aten._scaled_dot_product_efficient_attention(q, k, v, None, True)[:2]
+        out, sums, *_ = aten._scaled_dot_product_flash_attention(q, k, v)
+    elif choice == CUDNN:
+        out, sums, *_ = aten._scaled_dot_product_cudnn_attention(q, k, v, None, True)
+    else:
+        out, sums, *_ = aten._scaled_dot_product_efficient_attention(q, k, v, None, True)
+    return out, sums.flatten(2)[:, :, : q.shape[2]].contiguous()
 
 
 def attend_backward(
@@ -59,7 +66,8 @@ def attend_backward(
         return backward(grad, q, k, v, out, sums, *dense, 0.0, False, state, state[0])
     if choice == CUDNN:
         backward = aten._scaled_dot_product_cudnn_attention_backward
-        return backward(grad, q, k, v, out, sums, seed, seed, None, *dense, 0.0, False)
+        return backward(grad, q, k, v, out, sums[..., None], seed, seed, None, *dense, 0.0, False)
+    sums = F.pad(sums, (0, -q.shape[2] % 32), value=torch.inf)  # as its forward pads them
     backward = aten._scaled_dot_product_efficient_attention_backward
     return backward(grad, q, k, v, None, out, sums, seed, seed, 0.0, [True, True, True, False])[:3]
 

@@ -65,7 +65,7 @@ def _backward(
         block = with_masks(unflatten(layout, tensors, numbers), shape[:2], kernel, first_token)
         weights = passes.cast_weights(block, plan, backward=True, biases=saves == INPUT)
         if saves == ALL:
-            saved = Saved(Trace(*t[:5]), Attended(*t[5:8]), Trace(*t[8:13]), *t[13:])
+            saved = Saved(Trace(*t[:5]), Attended(*t[5:7]), Trace(*t[7:12]), *t[12:])
         else:
             x = t[0] if t[1] is None else torch.addcmul(t[1][0, :, None], t[0], t[1][1, :, None]).to(d_stream.dtype)
             saved = passes.recompute(x.view(shape), block, weights, plan)

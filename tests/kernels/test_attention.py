@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from hypothesis import example, given
 from hypothesis import strategies as st
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from fundusfast.diagnostics.accuracy import relative_error
 from fundusfast.kernels import attention as fused
@@ -79,6 +80,29 @@ def test_each_gpu_kernel_accepts_our_arguments(monkeypatch, choice):
     monkeypatch.setattr(fused, "choose", lambda *_: choice)
     inputs = draw(1, 23, 64, "meta")
     assert [t.shape for t in ours(*inputs)] == [t.shape for t in inputs]
+
+
+@pytest.mark.parametrize("choice", [fused.FLASH, fused.EFFICIENT, fused.CUDNN])
+def test_each_gpu_kernel_saves_what_a_compiler_expects_and_gets_back_what_it_gave(monkeypatch, choice):
+    calls = []
+
+    class Recording(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, arguments=(), options=None):
+            found = op(*arguments, **options or {})
+            if "attention" in op.__name__:
+                calls.append([t for t in (*arguments, *found) if torch.is_tensor(t) and t.dtype == torch.float32])
+            return found
+
+    def saved(choice):
+        monkeypatch.setattr(fused, "choose", lambda *_: choice)
+        return [(t.shape, t.stride(), t.dtype) for t in attend(*inputs[1:], 3)]
+
+    inputs = draw(19, 23, 64, "meta")
+    assert saved(fused.NONE) == saved(choice)
+    with Recording():
+        ours(*inputs)
+    (given,), (returned,) = calls
+    assert (given.shape, given.stride()) == (returned.shape, returned.stride())
 
 
 @pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a GPU")
