@@ -1,5 +1,6 @@
 """A whole training step as one CUDA graph, so that the host launches it in one call."""
 
+import gc
 from collections.abc import Callable
 
 import torch
@@ -41,6 +42,7 @@ class GraphedStep:
 
     def _replay(self) -> Tensor:
         if self.recording is None:
+            gc.collect()  # a dead graph holds its memory until then, and freeing it during a capture is an error
             graph = torch.cuda.CUDAGraph()
             # A loader's threads go on calling CUDA meanwhile, which the default mode would count as an error.
             with torch.cuda.graph(graph, stream=self.stream, capture_error_mode="thread_local"):

@@ -1,6 +1,7 @@
 """The bivariate normal CDF in log space. docs/copula.md derives the integral."""
 
 import math
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -55,9 +56,17 @@ def _log_integral(h: Tensor, k: Tensor, rho: Tensor, rule: Tensor) -> Tensor:
     return torch.log(total * length / math.pi) - least**2 - torch.maximum(h * h, k * k) / 2
 
 
-def _value(h: Tensor, k: Tensor, rho: Tensor) -> Tensor:
+def _copy_rules(device: torch.device) -> list[Tensor]:
     # Without non_blocking, a copy to a GPU would wait for all the work queued before it.
-    short, long = (rule.to(h.device, non_blocking=True) for rule in _RULES)
+    return [rule.to(device, non_blocking=True) for rule in _RULES]
+
+
+_kept_rules = cache(_copy_rules)  # a CUDA graph cannot record a copy from the host
+
+
+def _value(h: Tensor, k: Tensor, rho: Tensor) -> Tensor:
+    traced = torch.compiler.is_compiling() or type(h) is not Tensor
+    short, long = (_kept_rules if h.is_cuda and not traced else _copy_rules)(h.device)
     antithetic = _log_antithetic(h, k, short)
     value = torch.logaddexp(antithetic, _log_integral(h, k, rho, long))
     marginal = log_ndtr(torch.minimum(h, k))

@@ -114,4 +114,7 @@ def _measure(method: Method, mode: Memory, team: Team, dtype: torch.dtype) -> _N
     held += copies * trained
     loading = 3 * 4 * method.streams * canvas.height * canvas.width * 3  # float32 images: this batch, a copy, the next
     each = SLACK * max(large - small, 0) + loading
-    return _Need(held + SLACK * small - few * (each - loading), each, SLACK * scoring + loading, held)
+    fixed, scored = held + SLACK * small - few * (each - loading), SLACK * scoring + loading
+    if method.settings.cuda_graph and device.type == "cuda":  # its pool stays, beside a shorter batch and validation
+        fixed, each = 2 * fixed - held, each + max(each, scored)
+    return _Need(fixed, each, scored, held)

@@ -30,6 +30,10 @@ class Step:
         self.stage, self.through, self.team, self.dtype = stage, through, team, dtype
         self.scaler = torch.amp.GradScaler(team.device.type, enabled=dtype == torch.float16)
         self.graphed = GraphedStep(self._take) if cuda_graph else None
+        # Fused SGD leaves its momentum uninitialised if the scaler skips the first step, and reads it in the second.
+        if self.scaler.is_enabled() and isinstance(stage.optimizer, torch.optim.SGD):
+            for parameter in (p for group in stage.optimizer.param_groups for p in group["params"] if p.requires_grad):
+                stage.optimizer.state[parameter].setdefault("momentum_buffer", torch.zeros_like(parameter))
 
     def __call__(
         self, images: list[Tensor], labels: list[Tensor], counts: Tensor, lr: float, last: bool = True

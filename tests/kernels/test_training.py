@@ -69,7 +69,8 @@ def test_oucovit_compiles_to_one_graph_with_inductor(memory):
 
 
 @pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a GPU")
-def test_a_graphed_step_has_the_same_loss_curve():
+@pytest.mark.parametrize("backend", ["auto", "reference"])
+def test_a_graphed_step_has_the_same_loss_curve(backend):
     start, batches = perturbed(ff.OUCoViT(small_vit(embed_dim=32))), [4] * 6 + [3, 4, 4]
     copula, curves = ff.nn.CopulaLoss([1.0, 0.8], 0.4 + 0.6 * torch.eye(4)).to(DEVICE), []
     for graphed in (False, True):
@@ -82,9 +83,21 @@ def test_a_graphed_step_has_the_same_loss_curve():
         step = Step(Stage("", 1, optimizer, None, None, loss), Through(model), Team(DEVICE), torch.float32, graphed)
         torch.manual_seed(1)
         draws = [(torch.randn(2, n, 3, 32, 32).to(DEVICE), torch.rand(2, n, 2).round().to(DEVICE)) for n in batches]
-        curves.append([step(list(x), list(y), y.new_ones(1), 0.02 / done) for done, (x, y) in enumerate(draws, 1)])
+        with ff.use_backend(backend):
+            curves.append([step(list(x), list(y), y.new_ones(1), 0.02 / n) for n, (x, y) in enumerate(draws, 1)])
     assert step.graphed.recording is not None
     torch.testing.assert_close(*curves, rtol=1e-4, atol=0)
+
+
+def test_momentum_starts_from_zero_when_float16_overflows_in_the_first_step(monkeypatch):
+    monkeypatch.setattr(torch, "empty_like", lambda like: torch.full_like(like, 777))
+    model = torch.nn.Linear(1, 1, bias=False, device=DEVICE)
+    optimizer, start = torch.optim.SGD(model.parameters(), momentum=0.95, fused=True), model.weight.item()
+    stage = Stage("", 1, optimizer, None, None, lambda images, *_: model(images[0]).float().sum())
+    step, one = Step(stage, Through(model), Team(DEVICE), torch.float16, False), torch.ones(1, device=DEVICE)
+    for _ in range(2):  # the first scale is past float16's range, and its half is within
+        step([one], [], one, 0.25)
+    assert model.weight.item() == pytest.approx(start - 0.25)
 
 
 def test_eyes_stay_apart_under_checkpointing():
