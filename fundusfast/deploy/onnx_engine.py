@@ -28,6 +28,7 @@ class OnnxEngine(Engine):
             self.session = onnxruntime.InferenceSession(path, options, providers)
         except Exception as error:  # its errors share no narrower type
             raise InputError(f"{path} is not a run folder, and cannot be opened as an export: {error}") from None
+        self.session.disable_fallback()  # or a failure on the GPU would quietly move it to the CPU
         self.on_gpu, self.limit = _CUDA in self.session.get_providers(), limit
         require(self.on_gpu or device in ("auto", "cpu"), f"ONNX Runtime could not start on {device}")
         if not self.on_gpu:
@@ -70,7 +71,10 @@ def _providers(device: str, limit: int | None) -> list[Any]:
         raise InputError(f"device must be auto, cpu, cuda or cuda:N, not {device!r}")
     has_cuda = _CUDA in onnxruntime.get_available_providers()
     require(has_cuda or device in ("auto", "cpu"), f"an export on {device} needs the package onnxruntime-gpu")
+    if not has_cuda or device == "cpu":
+        return ["CPUExecutionProvider"]
+    onnxruntime.preload_dlls()  # without torch, nothing else finds the CUDA libraries that pip installed
     # TF32 would put a float32 export 1e-3 from its model.
     options = {"device_id": int(match[1] or 0), "use_tf32": 0}
     options |= {"gpu_mem_limit": max(limit - memory.CUDA_CONTEXT, 1)} if limit else {}
-    return [*([(_CUDA, options)] if has_cuda and device != "cpu" else []), "CPUExecutionProvider"]
+    return [(_CUDA, options), "CPUExecutionProvider"]

@@ -16,7 +16,7 @@ from fundusfast.deploy.engine import Batch, Engine
 from fundusfast.diagnostics import device_memory
 from fundusfast.diagnostics.machine import choose_device
 from fundusfast.diagnostics.memory import SLACK
-from fundusfast.evaluation.predictions import forward
+from fundusfast.evaluation.predictions import forward, without_tf32
 from fundusfast.models import OUCoViT
 from fundusfast.ops.augment import augment
 from fundusfast.training import run_folder
@@ -47,6 +47,7 @@ class TorchEngine(Engine):
         return cls(model.to(where), model.config, where, loader)
 
     @torch.no_grad()
+    @without_tf32()
     def __call__(self, batch: Batch) -> np.ndarray:
         return forward(self.model, *self._inputs(batch)).cpu().numpy()
 

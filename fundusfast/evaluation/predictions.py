@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -21,6 +22,17 @@ def forward(model: nn.Module, images: Tensor, eye: Tensor) -> Tensor:
 
 
 @contextmanager
+def without_tf32() -> Iterator[None]:
+    """cuDNN's default for float32 convolutions would put a GPU's predictions 1e-3 from a CPU's and an export's."""
+    convolutions = cast(Any, torch.backends.cudnn).conv
+    before, convolutions.fp32_precision = convolutions.fp32_precision, "ieee"
+    try:
+        yield
+    finally:
+        convolutions.fp32_precision = before
+
+
+@contextmanager
 def fusion_weights(model: nn.Module) -> Iterator[list[float]]:
     """Collects the weight of CdCL's local branch in each image's prediction, or in each of its mirrored views."""
     found: list[float] = []
@@ -34,6 +46,7 @@ def fusion_weights(model: nn.Module) -> Iterator[list[float]]:
 
 
 @torch.no_grad()
+@without_tf32()
 def predict(
     model: nn.Module, manifest: Manifest, loader: Loader, batch_size: int, dtype: torch.dtype = torch.float32
 ) -> np.ndarray:
