@@ -70,7 +70,9 @@ def test_a_changed_file_is_never_stale_whatever_its_size_and_time(manifest, root
         paths[0].write_bytes(content)
         os.utime(paths[0], (1, 1))
         cache, files = fill(manifest, root)
-        np.testing.assert_array_equal(cache.canvas(files[0].digest), read_image(files[0].path, CANVAS))
+        canvas = np.empty(CANVAS.shape, np.uint8)
+        assert cache.read_into(files[0].digest, canvas)
+        np.testing.assert_array_equal(canvas, read_image(files[0].path, CANVAS))
 
 
 @pytest.mark.parametrize("change", [{"height": 50, "width": 40}, {"crop_margins": False}, {"prescale": False}])

@@ -38,20 +38,20 @@ class Augmentation:
         chosen = [files[sample] for sample in samples]
         if self == Augmentation():
             return Views.plain(chosen)
-        draws = [np.random.default_rng([*key, sample]).uniform(-1, 1, 8) for sample in samples]
-        warp = np.stack([self._warp(np.array([canvas.width, canvas.height]), *draw[:5]) for draw in draws])
-        colour = np.stack([_colour(*(1 + self.jitter * draw[5:])) for draw in draws])
-        return Views(chosen, warp.astype(np.float32), colour.astype(np.float32))
+        draws = np.stack([np.random.default_rng([*key, sample]).uniform(-1, 1, 8) for sample in samples]).T
+        warp = self._warps(np.array([canvas.width, canvas.height]) / 2, *draws[:5])
+        return Views(chosen, warp.astype(np.float32), _colours(1 + self.jitter * draws[5:]).astype(np.float32))
 
-    def _warp(self, size: np.ndarray, turn: float, side: float, cut: float, x: float, y: float) -> np.ndarray:
-        angle, cut = np.radians(self.rotation * turn), self.crop * abs(cut)
-        linear = (1 - cut) * np.array([[np.cos(angle), -np.sin(angle)], [np.sin(angle), np.cos(angle)]])
-        if self.flip and side < 0:
-            linear[:, 0] *= -1
-        centre = size / 2
-        return np.column_stack([linear, centre * (1 + cut * np.array([x, y])) - linear @ centre])
+    def _warps(
+        self, centre: np.ndarray, turn: np.ndarray, side: np.ndarray, cut: np.ndarray, *shift: np.ndarray
+    ) -> np.ndarray:
+        angle, cut = np.radians(self.rotation * turn), self.crop * np.abs(cut)
+        cos, sin, mirror = np.cos(angle), np.sin(angle), np.where(self.flip & (side < 0), -1, 1)
+        linear = ((1 - cut) * np.array([[mirror * cos, -sin], [mirror * sin, cos]])).transpose(2, 0, 1)
+        return np.dstack([linear, centre * (1 + cut * np.array(shift)).T - linear @ centre])
 
 
-def _colour(brightness: float, contrast: float, saturation: float) -> np.ndarray:
+def _colours(factors: np.ndarray) -> np.ndarray:
+    brightness, contrast, saturation = factors[:, :, None, None]
     mix = saturation * np.eye(3) + (1 - saturation) * _LUMA
-    return brightness * np.column_stack([contrast * mix, np.full(3, 1 - contrast)])
+    return brightness * np.dstack([contrast * mix, (1 - contrast).repeat(3, 1)])

@@ -6,10 +6,10 @@ preprocessing, so it cannot be stale. It appears by a rename, so runs need no lo
 
 import contextlib
 import hashlib
+import io
 import json
 import logging
 import math
-import mmap
 import os
 import shutil
 import tempfile
@@ -61,20 +61,23 @@ class ImageCache:
                 if path.stat().st_mtime < time.time() - _ABANDONED:
                     path.unlink()
 
-    def canvas(self, digest: str) -> np.ndarray | None:
-        """Mapped, not read, and unmapped with the array."""
-        entry = self._map(digest)
-        return None if entry is None else entry[: self.size].reshape(self.shape)
+    def read_into(self, digest: str, canvas: np.ndarray) -> bool:
+        """Whether the entry was there to fill the dense `canvas`. This holds up a GPU's step, so does no more."""
+        try:
+            with io.FileIO(self._path(digest)) as file:
+                return file.readinto(canvas.data) == self.size
+        except OSError:
+            return False
 
     def verified(self, digest: str) -> tuple[str, Facts] | None:
         """The digest of the canvas and its facts, unless the entry is absent or, as after a power cut, damaged."""
-        if (entry := self._map(digest)) is None:
-            return None
         try:
-            pixels, box, eye, dark = json.loads(entry[self.size :].tobytes())
-        except (ValueError, TypeError):
+            entry = Path(self._path(digest)).read_bytes()
+            pixels, box, eye, dark = json.loads(entry[self.size :])
+        except (OSError, ValueError, TypeError):
             return None
-        return (pixels, Facts(box and tuple(box), eye, dark)) if pixels == digest_of(entry[: self.size].data) else None
+        sound = pixels == digest_of(memoryview(entry)[: self.size])
+        return (pixels, Facts(box and tuple(box), eye, dark)) if sound else None
 
     def store(self, digest: str, canvas: np.ndarray, pixels: str, facts: Facts, still_to_come: int) -> None:
         """Stops for good once this image and those to come would take over half of the free space."""
@@ -83,7 +86,7 @@ class ImageCache:
         try:
             if (needed := (1 + still_to_come) * self.size) > (shutil.disk_usage(self.folder).free - RESERVE) / 2:
                 raise OSError(f"{needed / 2**30:.1f} GiB would take over half of the free space")
-            path = self._path(digest)
+            path = Path(self._path(digest))
             path.parent.mkdir(0o700, exist_ok=True)
             handle, partial = tempfile.mkstemp(dir=self.folder / "partial")  # for its owner alone
             try:
@@ -98,13 +101,5 @@ class ImageCache:
                 self.whole = False
                 logger.info("Not caching in %s: %s. `--cache-dir` chooses another place", self.folder.parent, error)
 
-    def _path(self, digest: str) -> Path:
-        return self.folder / digest[:2] / digest
-
-    def _map(self, digest: str) -> np.ndarray | None:
-        try:
-            with self._path(digest).open("rb", buffering=0) as file:
-                entry = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
-        except (OSError, ValueError):
-            return None
-        return entry if len(entry) > self.size else None
+    def _path(self, digest: str) -> str:
+        return f"{self.folder}/{digest[:2]}/{digest}"

@@ -27,8 +27,8 @@ def load(
 
     def fetch(files: Sequence[ImageFile], into: np.ndarray) -> None:
         for file, place in zip(files, into, strict=True):
-            canvas = cache.canvas(file.digest) if cache else None
-            place[...] = read_image(file.path, preprocessing) if canvas is None else canvas
+            if cache is None or not cache.read_into(file.digest, place):
+                place[...] = read_image(file.path, preprocessing)
 
     def start(batch: Sequence[Views]) -> tuple[tuple[Sequence[Views], Tensor], list[Callable[[], None]]]:
         files = [file for views in batch for file in views.files]
