@@ -28,7 +28,7 @@ def scored(labels, outputs, patients=None, continuous=0, thresholds=None):
 @given(st.lists(st.tuples(st.booleans(), st.integers(-3, 3), st.integers(0, 3)), min_size=1, max_size=15))
 def test_a_resample_scores_as_scikit_learn_does_on_the_repeated_images(images):
     y, output, repeats = np.array(images, float).T
-    found = weighted_metrics(Column("", True, None, y, output, 0.6), repeats[None])
+    found = weighted_metrics(Column("", True, None, y, output, 0.6), np.arange(len(y)), len(y))(repeats[:, None])
     y, p = (np.repeat(values, repeats.astype(int)) for values in (y, expit(output)))
     if len({*y}) < 2:
         assert np.isnan([found["auc"], found["ap"]]).all()

@@ -1,12 +1,13 @@
 """Intervals, by resampling patients. Runs that are resampled together see the same patients, so they pair."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
+from scipy.sparse import csr_array
 
 from fundusfast.data.manifest import EYES
 from fundusfast.evaluation.joint import coverage
@@ -14,7 +15,7 @@ from fundusfast.evaluation.metrics import Column, Metrics, Scored
 
 RESAMPLES = 2000
 MEAN = ""  # in place of a label: the mean over the binary labels, which for "ap" is the mAP
-_WEIGHTS_AT_ONCE = 1 << 21
+_WEIGHTS_AT_ONCE = 1 << 18  # they then stay in the cache
 
 
 class Key(NamedTuple):
@@ -65,12 +66,13 @@ def estimate(runs: Sequence[Scored]) -> list[dict[Key, Estimate]]:
         for eye in (None, *(EYES if run.manifest.has("eye") else ()))
         for column in run.columns(eye)
     ]
+    scorers = [weighted_metrics(column, owners[i][column.images], len(patients)) for i, _, column in columns]
     rng, pieces = np.random.default_rng(0), defaultdict(list)
-    at_once = max(1, _WEIGHTS_AT_ONCE // max(map(len, (patients, *owners))))
+    at_once = max(16, _WEIGHTS_AT_ONCE // len(patients))
     for start in range(0, RESAMPLES, at_once):
-        counts = draw_counts(rng, min(at_once, RESAMPLES - start), len(patients))
-        for i, eye, column in columns:
-            for metric, values in weighted_metrics(column, counts[:, owners[i][column.images]]).items():
+        counts = np.ascontiguousarray(draw_counts(rng, min(at_once, RESAMPLES - start), len(patients)).T)
+        for (i, eye, column), score in zip(columns, scorers, strict=True):
+            for metric, values in score(counts).items():
                 pieces[i, column.name, metric, eye].append(values)
 
     found: list[dict[Key, Estimate]] = [{} for _ in runs]
@@ -106,25 +108,38 @@ def draw_counts(rng: np.random.Generator, resamples: int, size: int) -> np.ndarr
     return np.array([np.bincount(draws, minlength=size) for draws in rng.integers(size, size=(resamples, size))], float)
 
 
-def weighted_metrics(column: Column, weights: np.ndarray) -> dict[str, np.ndarray]:
-    """`column.metrics()` for each row of `weights` (resamples, images).
+def weighted_metrics(
+    column: Column, owners: np.ndarray, patients: int
+) -> Callable[[np.ndarray], dict[str, np.ndarray]]:
+    """Gives `column.metrics()` for each column of counts (patients, resamples). `owners` are its images' patients.
 
-    scikit-learn's `sample_weight` gives the same, but sorts again for each resample.
+    scikit-learn's `sample_weight` gives the same, but sorts again for each resample. Here the images are put once
+    into the steps between the positives' scores, and a resample is a sparse product.
     """
-    found = {key: _ratio(weights @ np.nan_to_num(t), weights @ ~np.isnan(t)) for key, t in column.terms().items()}
-    if not column.binary:
-        return found
-    if not column.both_classes:
-        return found | {key: np.full(len(weights), np.nan) for key in ("auc", "ap")}
-    order = np.argsort(-column.output)
-    ends = np.r_[np.diff(column.output[order]) != 0, True]  # tied images count together
-    weights = weights[:, order]
-    called, true = (part.cumsum(1)[:, ends] for part in (weights, weights * column.y[order]))
-    false, gained = called - true, np.diff(true, prepend=0)
-    area = (np.diff(false, prepend=0) * (true - gained / 2)).sum(1)
-    auc = _ratio(area, true[:, -1] * false[:, -1])
-    ap = _ratio((gained * true / np.maximum(called, 1)).sum(1), true[:, -1] * (false[:, -1] > 0))
-    return found | {"auc": auc, "ap": ap}
+    terms, positive = column.terms(), column.y == 1
+    sums = [np.bincount(owners, part, patients) for t in terms.values() for part in (np.nan_to_num(t), ~np.isnan(t))]
+    means = csr_array(np.array(sums, float))
+    steps = np.unique(-column.output[positive & column.binary])
+
+    def by_step(images: np.ndarray, side: Literal["left", "right"]) -> csr_array:
+        places = steps.searchsorted(-column.output[images], side), owners[images]
+        return csr_array((np.ones(images.sum()), places), (len(steps) + 1, patients))
+
+    # A negative that ties with a step's score is called at that step, but counts only half against it.
+    positives, reaching, passing = by_step(positive, "left"), by_step(~positive, "left"), by_step(~positive, "right")
+
+    def score(counts: np.ndarray) -> dict[str, np.ndarray]:
+        totals = means @ counts
+        found = dict(zip(terms, _ratio(totals[::2], totals[1::2]), strict=True))
+        if not column.binary:
+            return found
+        gained = positives @ counts
+        true, false, above = (part.cumsum(0) for part in (gained, reaching @ counts, passing @ counts))
+        auc = 1 - _ratio((gained * (false + above)).sum(0), 2 * true[-1] * false[-1])
+        ap = _ratio((gained * true / np.maximum(true + false, 1)).sum(0), true[-1] * (false[-1] > 0))
+        return found | {"auc": auc, "ap": ap}
+
+    return score
 
 
 def _ratio(top: np.ndarray, bottom: np.ndarray) -> np.ndarray:
