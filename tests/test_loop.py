@@ -1,4 +1,5 @@
 import copy
+from dataclasses import replace
 
 import pytest
 import torch
@@ -40,6 +41,7 @@ def test_stops_when_patience_ends_and_keeps_the_best_epoch(method, ema):
 
 @pytest.mark.parametrize("ema", [0, 0.9])
 def test_refit_is_a_fresh_run_on_train_and_val_for_the_epochs_kept(method, ema):
+    method.settings = replace(method.settings, refit=True)
     method.model.eval().train = lambda _=True: None  # no dropout, so that two runs can be equal
     method.batches = lambda _, own=method.batches: own(0)
     start, whole, qualities = copy.deepcopy(method.model.state_dict()), method.manifest, iter([1, 2, 0, 0] * 2)

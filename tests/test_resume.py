@@ -4,6 +4,7 @@ import errno
 import itertools
 import os
 import random
+import resource
 import shutil
 import signal
 import subprocess
@@ -17,6 +18,8 @@ from safetensors.torch import load_file
 
 from fundusfast.data.synthetic import draw_both_eyes, draw_diseases
 from fundusfast.diagnostics.machine import choose_dtype
+from fundusfast.errors import TrainingError
+from fundusfast.training.checkpoint import Checkpoints
 from fundusfast.training.step import Step
 from tests.commands import CDCL, OUCOVIT, read, run
 
@@ -111,6 +114,17 @@ def halted(commands, tmp_path, monkeypatch):
     assert "holds train epoch 1; `--resume`" in message
     assert sorted(path.name for path in (tmp_path / "run").iterdir()) == ["checkpoint.pt", "splits.csv"]
     return tmp_path / "run"
+
+
+def test_a_disk_that_fills_up_within_a_tensor_is_named_as_the_cause(tmp_path):
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2**22, before[1]))
+    try:
+        with pytest.raises(TrainingError, match=r"checkpoint\.pt: File too large"):
+            Checkpoints(tmp_path, {}).save({"model": torch.zeros(2**21)})
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    assert not list(tmp_path.iterdir())
 
 
 def test_only_the_same_run_resumes(commands, unbroken, halted, tmp_path):

@@ -19,7 +19,7 @@ from fundusfast.training.weights import changing_state
 
 logger = logging.getLogger("fundusfast")
 _WORTH_IT = 4  # samples in a pass. With fewer, recomputing in larger passes is taken to be faster
-_HOST_COPIES = 4  # of the trained weights: the first, the best and its successor, and a checkpoint's
+_HOST_COPIES = 3  # of the trained weights: the best and its successor, and the model file's or a refit's first
 _REPORT = 150 * 2**20  # the host's, to import the plotting library and draw
 
 

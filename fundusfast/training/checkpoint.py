@@ -1,7 +1,6 @@
 """An unfinished run's folder: its lock, its checkpoint, and the proof that a resumed run is the same run."""
 
 import hashlib
-import io
 import json
 import logging
 import shutil
@@ -15,7 +14,7 @@ import torch
 
 from fundusfast.errors import InputError, TrainingError, require
 from fundusfast.training.method import Method
-from fundusfast.training.run_folder import CHECKPOINT, LOCK, require_unused, write_bytes
+from fundusfast.training.run_folder import CHECKPOINT, LOCK, atomic, require_unused
 from fundusfast.training.settings import MACHINE_SETTINGS, Settings
 
 logger = logging.getLogger("fundusfast")
@@ -74,8 +73,11 @@ class Checkpoints:
             (self.run / LOCK).unlink(missing_ok=True)
 
     def save(self, state: dict[str, Any] | None) -> None:
-        torch.save({"version": VERSION, "identity": self.identity, "trainer": state}, content := io.BytesIO())
-        write_bytes(self.run / CHECKPOINT, content.getvalue())
+        with atomic(self.run / CHECKPOINT) as partial, partial.open("wb") as file:
+            try:
+                torch.save({"version": VERSION, "identity": self.identity, "trainer": state}, file)
+            except RuntimeError as error:  # from closing its archive, which hides why a write failed
+                raise (error.__context__ or error) from None
         self.last = last_epoch(state)
 
     def read(self) -> None:

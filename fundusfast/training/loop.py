@@ -61,7 +61,7 @@ class Trainer:
 
     def __post_init__(self) -> None:
         self.progress, self.stages = Progress(), list[Stage]()
-        self.start = _snapshot(self.method.model)
+        self.start = _snapshot(self.method.model) if self.method.settings.refit else {}
         self.through = self.team.averaging(Through(self.method.model))
         self.resumed: dict[str, Any] | None = None
         if self.team.rank:  # the same weights, but other dropout masks
@@ -167,9 +167,10 @@ class Trainer:
         generators = {"cpu": torch.get_rng_state()}
         if self.team.device.type == "cuda":
             generators["cuda"] = torch.cuda.get_rng_state(self.team.device)
+        at_best = not self.ema and self.progress.best_epoch == self.progress.epoch  # one copy then serves as both
         return {
             "progress": vars(self.progress),
-            "model": changing_state(self.method.model),
+            "model": self.progress.best_state if at_best else changing_state(self.method.model),
             "step": step.state_dict(),
             "average": average.state_dict(),
             "copula": {name: getattr(self.method.config, name) for name in ("sigma", "gamma", "joint")},
