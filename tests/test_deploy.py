@@ -93,6 +93,11 @@ def test_prediction_from_an_export_needs_no_torch(exported, eyes, tmp_path):
     command = [sys.executable, "-c", script, "predict", exported, eyes, "--max-memory", "1GiB"]
     subprocess.run([*command, "--out", tmp_path / "p.csv"], check=True, cwd=Path(__file__).parent.parent)
     assert read(tmp_path / "p.csv")[["AL_lower", "HM_both"]].count().tolist() == [120, 120]
+    scored = subprocess.run(
+        [*command[:3], "evaluate", exported, eyes, "--split", "all"], capture_output=True, text=True
+    )
+    assert scored.stderr.startswith("Error: this command needs a package")
+    assert "sklearn" in scored.stderr
 
 
 def test_one_eye_or_both(exported, eyes, tmp_path):

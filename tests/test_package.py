@@ -26,10 +26,12 @@ def loaded_after(code):
 def test_imports_stay_light():
     assert not loaded_after("ff.ops.lap_flatten") & {"triton", "nvidia.dali", "pandas", "typer", "timm"}
     assert not loaded_after("import fundusfast.cli.main") & {"torch", "pandas", "numpy"}
+    assert not loaded_after("import fundusfast.training.check") & {"torch", "openpyxl"}
+    assert "sklearn" not in loaded_after("import fundusfast.deploy.torch_engine")
 
 
 def test_text_tables_and_ordinary_images_need_no_extra():
-    assert not loaded_after("import fundusfast.training.check") & {"openpyxl", "pydicom", "nvidia.dali"}
+    assert not loaded_after("import fundusfast.training.preview") & {"openpyxl", "pydicom", "nvidia.dali"}
 
 
 def test_every_public_name_resolves():

@@ -31,3 +31,5 @@ def main() -> None:
         app(prog_name="fundusfast")
     except (FundusfastError, OSError) as error:
         sys.exit(f"Error: {error}")
+    except ModuleNotFoundError as error:  # a machine that only predicts has few of our dependencies
+        sys.exit(f"Error: this command needs a package that is not installed: {error}")

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 from scipy.special import expit
-from sklearn.metrics import average_precision_score, roc_auc_score, roc_curve
 
 from fundusfast.data.manifest import Manifest
 
@@ -40,6 +39,8 @@ class Column:
         return terms
 
     def metrics(self) -> dict[str, float | None]:
+        from sklearn.metrics import average_precision_score, roc_auc_score  # slow to import, and `predict` has no use
+
         ranks = {"auc": roc_auc_score, "ap": average_precision_score} if self.binary else {}
         found = {key: float(rank(self.y, self.output)) if self.both_classes else None for key, rank in ranks.items()}
         return found | {key: None if np.isnan(t).all() else float(np.nanmean(t)) for key, t in self.terms().items()}
@@ -67,6 +68,8 @@ class Scored:
 
     def best_thresholds(self) -> dict[str, float]:
         """For each label with both classes, the probability with the highest sensitivity + specificity."""
+        from sklearn.metrics import roc_curve
+
         found = {}
         for column in filter(lambda column: column.both_classes, self.columns()):
             false, true, cuts = (part[1:] for part in roc_curve(column.y, column.output, drop_intermediate=False))

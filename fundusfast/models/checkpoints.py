@@ -10,6 +10,7 @@ from typing import Any
 import safetensors.torch
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from fundusfast.errors import InputError, require
 
@@ -67,6 +68,15 @@ def load_strictly(model: nn.Module, state: State, source: object, absent: Collec
     lines = "".join(f"\n  {fault} ({len(keys)}): {listed(keys)}" for fault, keys in faults.items() if keys)
     require(not lines, f"{source} does not fit the model:{lines}")
     model.load_state_dict(state, strict=False)
+
+
+class Uninitialised(TorchFunctionMode):
+    """Skips the random draws, most of the time that it takes to build a model. For one that is then loaded strictly."""
+
+    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
+        if getattr(function, "__name__", "") in ("uniform_", "normal_", "kaiming_uniform_", "erfinv_"):
+            return (arguments[0] if arguments else options["tensor"]).detach().zero_()
+        return function(*arguments, **options or {})
 
 
 def listed(keys: list[str]) -> str:

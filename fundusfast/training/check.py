@@ -5,13 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
-import torch
 
-from fundusfast.data.augmentation import Views
-from fundusfast.data.contact_sheet import Strip, draw_sheet
-from fundusfast.data.loader import Loader
+from fundusfast.data.contact_sheet import draw_sheet
 from fundusfast.data.manifest import SPLITS, Manifest
 from fundusfast.data.preprocessing import Preprocessing
 from fundusfast.data.problems import Problems
@@ -20,7 +16,6 @@ from fundusfast.errors import InputError, require
 from fundusfast.training.cohort import Cohort
 from fundusfast.training.settings import CdCLSettings, DataSettings, OUCoViTSettings
 
-_SHOWN = 8  # images in a strip
 _VIT_SIZE = 224, 224  # that of OU-CoViT's default backbone
 
 
@@ -79,7 +74,9 @@ def check(
             notes.append(f"`train` would stop, as {error}")
     drawn = not table_only and len(cohort.manifest) > 0
     if drawn and picture is not None:
-        draw_sheet(picture, _strips(cohort, canvas, pairing and cohort.manifest.has("eye")))
+        from fundusfast.training.preview import preview  # the only part that waits for torch
+
+        draw_sheet(picture, preview(cohort, canvas, pairing and cohort.manifest.has("eye")))
     counts = _counts(listed if problems.count(fatal=True) else cohort.manifest)
     return Report(problems, counts, notes, drawn and picture is not None)
 
@@ -99,41 +96,3 @@ def _counts(manifest: Manifest) -> pd.DataFrame:
         return found
 
     return pd.DataFrame({name: cells(part) for name, part in parts.items()}, ["images", "patients", *manifest.labels])
-
-
-def _strips(cohort: Cohort, canvas: Preprocessing, pairing: bool) -> list[Strip]:
-    """The first images of the first epoch, from the loader that training uses."""
-    shown = cohort.manifest.where(cohort.manifest.rows["eye"] != "") if pairing else cohort.manifest
-    train = shown.split("train") or shown
-    source, sampler = cohort.source or None, cohort.sampler(_SHOWN, canvas)
-    batch = next(iter(sampler.pairs(train, 0) if pairing else sampler.images(train, source, 0)))
-    loader = Loader(canvas, torch.device("cpu"), cache=cohort.cache)
-    mixup = None if source is None else CdCLSettings.mixup
-
-    def pictures(streams: Sequence[Views], mixup: float | None) -> list[np.ndarray]:
-        return [t.permute(0, 2, 3, 1).round().byte().numpy() for t in next(loader([streams], mixup))]
-
-    plain, seen = pictures([Views.plain(views.files) for views in batch.streams], None), pictures(batch.streams, mixup)
-    names = ["Left eyes", "Right eyes"] if pairing else ["Images", "Source images"]
-    strips = []
-    for i, views in enumerate(batch.streams):
-        captions = _captions(source if i and source else train, views)
-        mixed = i and mixup is not None
-        title = (
-            f"Mixups in training: {mixup} of a target, the rest a source image" if mixed else f"{names[i]} in training"
-        )
-        strips.append(Strip(f"{names[i]}, preprocessed to {canvas.height} x {canvas.width}", plain[i], captions))
-        strips.append(Strip(title, seen[i], [""] * len(captions)))
-    return strips
-
-
-def _captions(manifest: Manifest, views: Views) -> list[str]:
-    """A row number and labels, but no name."""
-    captions = []
-    for file in views.files:
-        at = (manifest.rows["path"] == file.path).argmax()
-        row, labels = manifest.rows.iloc[at], list(manifest.labels.iloc[at].items())
-        measured = [f"{name} {value:.4g}" for name, value in labels[: manifest.continuous] if not np.isnan(value)]
-        positive = [str(name) for name, value in labels[manifest.continuous :] if value == 1]
-        captions.append(", ".join(filter(None, [f"row {row['row']}", row["eye"], *measured, *positive])))
-    return captions

@@ -19,7 +19,7 @@ from fundusfast.data.table import read_table, write_table
 from fundusfast.errors import InputError, TrainingError, require
 from fundusfast.evaluation.metrics import Scored
 from fundusfast.models import BothEyesCNN, CdCL, OUCoViT
-from fundusfast.models.checkpoints import load_strictly, read_state
+from fundusfast.models.checkpoints import Uninitialised, load_strictly, read_state
 from fundusfast.training import base_weights
 from fundusfast.training.config import RunConfig, read_config
 
@@ -118,7 +118,8 @@ def load(run_folder: str | Path, device: torch.device | str = "cpu", base: str |
     require(config.method in MODELS, f"{run / 'config.json'} names an unknown method, {config.method!r}")
     stored = read_state(path)
     try:
-        model = MODELS[config.method](**base_weights.arguments(run, config, base), **config.model)
+        with Uninitialised():
+            model = MODELS[config.method](**base_weights.arguments(run, config, base), **config.model)
     except (InputError, RuntimeError, TypeError, KeyError) as error:
         advice = "\nGive a copy of its base weights with `--base`, or use a self-contained export of the run"
         raise InputError(f"cannot load {run}: {error}{advice if config.base else ''}") from None
