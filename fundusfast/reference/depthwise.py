@@ -31,19 +31,25 @@ def backward(grad: Grad, x: Map, weight: Tensor, window: Window, skip: Tensor | 
     flipped, unit = weight.flip(2, 3).to(x.raw.dtype), Window(window.size, 1, False)
     shifts = [window.size // 2 - window.padding(length)[0] for length in x.raw.shape[1:3]]
 
+    # In 16 bits, oneDNN runs a strided gradient ten times as fast at stride 1. In float32 it is the other way round.
+    strided = window.stride > 1 and x.raw.element_size() > 2 and not any(shifts)
+    options = None, [window.stride if strided else 1] * 2, [window.size // 2] * 2, [1, 1], False, [0, 0], len(weight)
+
+    def by_aten(grad: Tensor, inputs: Tensor, wanted: list[bool]) -> tuple[Tensor, ...]:
+        return aten.convolution_backward(nchw(grad), nchw(inputs), weight.to(grad.dtype), *options, wanted)
+
     def gradients(part: slice) -> tuple[Tensor, Tensor, Any]:
         values = spread = maps.finished(grad, part)
         normed = None if x.stats is None else maps.normalised(x, part)
         inputs = x.raw[part] if normed is None else F.silu(normed)
-        if window.stride > 1:  # as a convolution of stride 1, which in 16 bits oneDNN runs ten times as fast
+        if window.stride > 1 and not strided:
             spread = torch.zeros_like(inputs)
             spread[:, shifts[0] :: window.stride, shifts[1] :: window.stride] = values
         if inputs.is_cpu and window.size > 3:
             d_weight = _correlate(inputs, values, window, shifts)
         else:
-            options = None, [1, 1], [window.size // 2] * 2, [1, 1], False, [0, 0], len(weight), [False, True, False]
-            d_weight = aten.convolution_backward(nchw(spread), nchw(inputs), flipped, *options)[1][None]
-        d_x = _convolve(spread, unit, flipped)
+            d_weight = by_aten(spread, inputs, [False, True, False])[1][None]
+        d_x = nhwc(by_aten(spread, inputs, [True, False, False])[0]) if strided else _convolve(spread, unit, flipped)
         if normed is None:
             return d_x if skip is None else d_x.add_(skip[part]), d_weight, None
         aten.silu_backward.grad_input(d_x, normed, grad_input=d_x)
