@@ -5,6 +5,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from fundusfast.ops.backend import fusing_any_size
 from tests import interpreter
 
 if not torch.cuda.is_available():
@@ -26,6 +27,12 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True, scope="session")
 def private_image_cache(tmp_path_factory):
     os.environ["FUNDUSFAST_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture
+def any_size_is_fused():
+    with fusing_any_size():
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -1,5 +1,7 @@
 """Which backend an op takes, and what it says about bad arguments."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
@@ -10,6 +12,7 @@ from fundusfast.errors import BackendError, InputError
 from fundusfast.kernels import extension
 from fundusfast.ops import backend, support
 from fundusfast.reference import thin as reference_thin
+from tests.helpers import op_calls, small_vit
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
 
@@ -21,6 +24,17 @@ def card(monkeypatch):
     support._triton_problem.cache_clear()
     yield lambda *capability: monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _=None: capability)
     support._triton_problem.cache_clear()
+
+
+@pytest.mark.parametrize(
+    ("images", "dtype", "fused"), [(2, torch.float32, False), (2, torch.bfloat16, True), (1024, torch.float32, True)]
+)
+def test_few_float32_tokens_on_a_cpu_take_plain_pytorch(images, dtype, fused):
+    block = ff.nn.DualAdaptBlock(small_vit(embed_dim=32).blocks[0]).to(dtype)
+    call = partial(block, torch.randn(images, 32, 32, dtype=dtype), torch.zeros(images, dtype=torch.long))
+    assert op_calls(call)["vit_block"] == fused
+    block.low_memory = True
+    assert op_calls(call)["vit_block"] == 1
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,8 @@ import fundusfast as ff
 from fundusfast.errors import BackendError
 from tests.helpers import op_calls, outputs_and_gradients, perturbed, small_vit
 
+pytestmark = pytest.mark.usefixtures("any_size_is_fused")
+
 ATTENTION, EVERY_LAYER = r".*\.(qkv|attn\.proj)", r".*\.(qkv|attn\.proj|fc1|fc2)"
 VITS = {
     "plain": {},

@@ -11,6 +11,8 @@ from fundusfast.errors import InputError
 from tests import interpreter
 from tests.helpers import op_calls, outputs_and_gradients, perturbed, small_cnn, small_vit
 
+pytestmark = pytest.mark.usefixtures("any_size_is_fused")
+
 POSITIONS = ["ffn", "before_ffn", "after_embedding", "before_fc", None]
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from fundusfast.diagnostics import samples
 from fundusfast.diagnostics.samples import Sample
 from fundusfast.errors import BackendError
-from fundusfast.ops.backend import Backend
+from fundusfast.ops.backend import Backend, fusing_any_size
 from fundusfast.ops.support import why_not
 
 
@@ -20,7 +20,8 @@ def relative_error(value: Tensor, exact: Tensor) -> float:
 def errors(sample: Sample, backend: Backend) -> dict[str, tuple[float, float]]:
     """For each output and gradient, the relative error of `backend` and that of stock PyTorch."""
     exact = sample.to(sample.device, torch.float64).results("reference")
-    ours, stock = sample.results(backend), sample.results("reference")
+    with fusing_any_size():
+        ours, stock = sample.results(backend), sample.results("reference")
     return {name: (relative_error(ours[name], t), relative_error(stock[name], t)) for name, t in exact.items()}
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fundusfast.errors import require
 from fundusfast.ops.arguments import at_least_float32, check_tensor, split_like
-from fundusfast.ops.backend import current_backend, leaves, takes_kernel
+from fundusfast.ops.backend import leaves, takes_kernel, takes_reference
 from fundusfast.ops.lora import check_lora, draw_keep, linear_gradients, prepare_linear
 from fundusfast.reference import adapter as reference
 from fundusfast.reference.layers import Adapter, Linear, Lora
@@ -60,7 +60,7 @@ def lora_proj_adapter(
         lora_a, lora_b = lora_a[None], lora_b[None]
         keep, lora_scale = draw_keep(x, 1, lora_scale, dropout)
 
-    if current_backend() == "reference":
+    if takes_reference(x, x.dtype):
         proj = Linear(weight, bias, _lora(lora_a, lora_b, keep, lora_scale))
         return reference.lora_proj_adapter(x, residual, proj, adapter)
     options = lora_scale, adapter_scale, takes_kernel("lora_proj_adapter", "Triton", residual, rank)

@@ -15,6 +15,7 @@ Backend = Literal["auto", "reference", "kernels"]
 
 # One value for the process: autograd's threads must see it, and torch.compile guards on a global.
 _backend: Backend = "auto"
+_worth_fusing = 2**20  # values in a batch's tokens; see `takes_reference`
 
 
 @contextmanager
@@ -44,6 +45,24 @@ def is_exporting() -> bool:
 
         return traced.is_exporting()
     return torch.jit.is_tracing()
+
+
+def takes_reference(tokens: torch.Tensor, dtype: torch.dtype) -> bool:
+    """For a transformer's ops. In float32 on a CPU, fusing saves no cast, and on few tokens only costs more calls."""
+    if _backend != "auto" or torch.compiler.is_compiling() or type(tokens) is not torch.Tensor:
+        return current_backend() == "reference"
+    return is_exporting() or (tokens.is_cpu and dtype == torch.float32 and tokens.numel() < _worth_fusing)
+
+
+@contextmanager
+def fusing_any_size() -> Iterator[None]:
+    """So that a small check runs what a large batch would."""
+    global _worth_fusing
+    previous, _worth_fusing = _worth_fusing, 0
+    try:
+        yield
+    finally:
+        _worth_fusing = previous
 
 
 def takes_kernel(op: str, family: support.Family, like: torch.Tensor, rank: int = 0) -> bool:

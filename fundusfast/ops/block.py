@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 from fundusfast.ops.adapter import check_adapter
 from fundusfast.ops.arguments import autocast_dtype, check_tensor
-from fundusfast.ops.backend import current_backend, takes_kernel
+from fundusfast.ops.backend import current_backend, takes_kernel, takes_reference
 from fundusfast.ops.block_autograd import ALL, INPUT, NOTHING, apply
 from fundusfast.ops.block_passes import Plan
 from fundusfast.ops.dropout import with_masks
@@ -38,7 +38,8 @@ class Stream:
         if block.adapter is not None:
             block = block._replace(adapter=check_adapter(x, block.adapter))
         unfrozen = any(t is not None and t.requires_grad for t in block.frozen())
-        if current_backend() == "reference" or x.numel() == 0 or unfrozen:
+        skips = low_memory or first_token  # either is worth the op at any size
+        if (current_backend() == "reference" if skips else takes_reference(x, dtype)) or x.numel() == 0 or unfrozen:
             plain = partial(checkpoint, _plain, use_reentrant=False) if low_memory else _plain
             out = plain(self.tokens(), block, dtype)
             return Stream(out[:, :1] if first_token else out)
@@ -48,7 +49,7 @@ class Stream:
         trained = block.trained()
         needed = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, branch, *trained))
         # Keys and values are all that a last block would save, and one product brings them back.
-        saves = NOTHING if not needed else INPUT if low_memory or first_token else ALL
+        saves = NOTHING if not needed else INPUT if skips else ALL
         ranks = [layer.lora.a.shape[1] for layer in block.linears() if layer.lora is not None]
         rank = max([0 if block.adapter is None else block.adapter.down_bias.shape[1], *ranks])
         kernel = takes_kernel("vit_block", "Triton", x, rank)

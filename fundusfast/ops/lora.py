@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fundusfast.errors import InputError, require
 from fundusfast.ops.arguments import at_least_float32, autocast_dtype, check_tensor, split_like
-from fundusfast.ops.backend import current_backend, leaves, takes_kernel
+from fundusfast.ops.backend import leaves, takes_kernel, takes_reference
 from fundusfast.ops.dropout import check_rate
 from fundusfast.reference import lora as reference
 from fundusfast.reference.layers import Linear, Lora
@@ -101,7 +101,7 @@ def _dispatch(
     dropout: float,
 ) -> Tensor:
     keep, scale = draw_keep(x, len(parts), scale, dropout)
-    if current_backend() == "reference":
+    if takes_reference(x, x.dtype):
         return reference.lora_linear(x, Linear(weight, bias, Lora(lora_a, lora_b, keep, scale, tuple(parts))))
     kernel = takes_kernel(op, "Triton", x, lora_a.shape[1])
     return _forward(x, weight, bias, lora_a, lora_b, keep, parts, scale, kernel)[0]

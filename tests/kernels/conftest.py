@@ -6,6 +6,11 @@ import torch
 from fundusfast.kernels import extension
 
 
+@pytest.fixture(autouse=True)
+def _fused(any_size_is_fused):
+    """Or "auto" would test the reference against itself."""
+
+
 @pytest.fixture
 def nan_buffers():
     """In deterministic mode torch.empty gives NaN, so an element that a kernel does not write shows."""
