@@ -1,5 +1,7 @@
 """Errors whose message is the whole story: the commands print them without a traceback."""
 
+from pathlib import Path
+
 
 class FundusfastError(Exception):
     """Base of every error that this library raises on purpose."""
@@ -24,3 +26,8 @@ class ExportError(FundusfastError, RuntimeError):
 def require(condition: bool, message: str) -> None:
     if not condition:
         raise InputError(message)
+
+
+def require_new(out: Path) -> None:
+    require(not out.exists(), f"{out} already exists; choose another name")
+    require(out.parent.is_dir(), f"the folder of {out} does not exist")

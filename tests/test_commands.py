@@ -180,6 +180,7 @@ def test_an_existing_run_is_never_touched(trained, eyes):
     [
         (("--binary", "glaucoma"), "no column 'glaucoma'"),
         (("--image-size", "big"), "--image-size must be"),
+        (("--image-size", "32x40"), "leave out the last 8 of 40; give an `--image-size` that 16 divides, such as 48"),
         (("--epochs", 0), "epochs must be at least 1"),
         (("--crop", 1), "crop must be from 0 to 0.9"),
         (("--lr", "nan"), "lr must be above 0"),
@@ -192,6 +193,15 @@ def test_an_existing_run_is_never_touched(trained, eyes):
 def test_a_failed_run_says_why_and_leaves_its_folder_free(eyes, tmp_path, options, message):
     assert message in run("train", "oucovit", eyes, *OUCOVIT, *options, "--out", tmp_path)
     assert list(tmp_path.iterdir()) == []
+
+
+def test_a_stored_run_whose_size_is_no_multiple_of_the_patch_still_opens(eyes, tmp_path, monkeypatch):
+    command = "train", "oucovit", eyes, *OUCOVIT, "--backbone", "vit_tiny_patch16_224", "--image-size", 20
+    command += "--out", tmp_path
+    with monkeypatch.context() as patch:
+        patch.setattr("fundusfast.training.oucovit._require_whole_patches", lambda _: None)
+        assert run(*command) == 0
+    assert run(*command, "--resume") == run("evaluate", tmp_path, eyes) == 0
 
 
 def test_too_few_patients_for_the_copula_are_refused_before_training(tmp_path):

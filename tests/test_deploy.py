@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -62,7 +63,8 @@ def assert_same(found, expected):
 def test_an_export_predicts_and_scores_as_its_run_does(trained, exported, eyes, capsys):
     for options in ({}, {"given": ["HM"], "level": 0.5}):
         assert_same(ff.Predictor(exported, batch_size=7)(eyes, **options), ff.Predictor(trained)(eyes, **options))
-    assert "`--split all`" in run("evaluate", exported, eyes)
+    assert "`--split all` scores every row, even those that it trained on" in run("evaluate", exported, eyes)
+    assert "no split column. With no `--split`" in run("evaluate", trained, eyes, "--split", "test")
     scores = []
     for model in (trained, exported):
         capsys.readouterr()
@@ -107,6 +109,8 @@ def test_one_eye_or_both(exported, eyes, tmp_path):
     assert_same(model(right=right)[["AL", "HM"]], expected[["AL", "HM"]][1:].reset_index(drop=True))
     assert "needs each image's eye" in run("predict", exported, left, "--out", tmp_path / "p.csv")
     assert "both eyes" in run("predict", exported, "--left", left, "--right", left, "--out", tmp_path / "p.csv")
+    assert "written as CSV" in run("predict", exported, eyes, "--out", tmp_path / "p.xlsx")
+    assert "is not a run folder" in run("predict", eyes.parent, exported, "--out", tmp_path / "p.csv")
     assert "run folder" in run("predict", exported, eyes, "--saliency", "--out", tmp_path / "p.csv")
     assert list(tmp_path.iterdir()) == []
 
@@ -128,7 +132,9 @@ def test_a_bad_file_gets_a_row_and_the_rest_go_on(model, eyes, tmp_path, request
     assert_same(found.loc[[1], "AL":"AL_upper"], expected.loc[[1], "AL":"AL_upper"])
 
 
-def test_rows_are_written_as_they_come_and_outlive_an_interruption(exported, eyes, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("seconds", "kept"), [(np.inf, 16), (-1, 20)])
+def test_rows_are_written_as_they_come_and_outlive_a_stop(exported, eyes, tmp_path, monkeypatch, seconds, kept):
+    monkeypatch.setattr(predictor, "_SECONDS_AT_ONCE", seconds)
     model, whole = ff.Predictor(exported), ff.Predictor(exported)(eyes)
     monkeypatch.setattr(predictor, "_ROWS_AT_ONCE", 7)
     assert_same(model(eyes), whole)
@@ -144,7 +150,7 @@ def test_rows_are_written_as_they_come_and_outlive_an_interruption(exported, eye
         model.write(Inputs([eyes]), tmp_path / "p.csv")
     (left,) = tmp_path.iterdir()
     assert left.match("p.unfinished-*.csv")
-    np.testing.assert_allclose(read(left)["HM_both"], whole["HM_both"][:16], rtol=1e-5)
+    np.testing.assert_allclose(read(left)["HM_both"], whole["HM_both"][:kept], rtol=1e-5)
 
 
 @given(st.lists(st.tuples(st.sampled_from(["", "1", "2", "3"]), st.sampled_from(["left", "right"])), min_size=1))
@@ -155,9 +161,8 @@ def test_pieces_pair_the_eyes_as_the_whole_does(rows):
     def pairs(part):
         return {tuple(np.append(part.rows.index, -1)[pair]) for pair in pair_eyes(part)}
 
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(predictor, "_ROWS_AT_ONCE", 1)
-        assert set().union(*map(pairs, predictor._whole_pairs(images))) == pairs(images)
+    ends = np.flatnonzero(predictor._between_pairs(images)) + 1
+    assert set().union(*(pairs(images.where(slice(*span))) for span in pairwise([0, *ends]))) == pairs(images)
 
 
 @pytest.mark.parametrize("precision", ["fp16", "int8"])

@@ -130,6 +130,7 @@ def test_a_disk_that_fills_up_within_a_tensor_is_named_as_the_cause(tmp_path):
 def test_only_the_same_run_resumes(commands, unbroken, halted, tmp_path):
     command, before = (*commands["cdcl"], "--out", halted), (halted / "checkpoint.pt").read_bytes()
     assert "add `--resume`" in run(*command)
+    assert "unfinished run" in run("evaluate", halted, command[2])
     assert "lr was 0.001, not 0.5; " in run(*command, "--resume", "--lr", 0.5, "--patience", 3)
     relabelled = shutil.copytree(command[2].parent, tmp_path / "copy") / "manifest.csv"
     read(relabelled).assign(DR=lambda table: 1 - table["DR"]).to_csv(relabelled, index=False)
@@ -198,6 +199,7 @@ def test_settings_come_from_a_file_and_the_command_line_wins(commands, unbroken,
         "epochs = 9\nbatch_size = 16\nema = 0.9\nrefit = true\n"
         '[column]\npatient = "PATIENT"\nDR.left = "DR"\nDR.right = "DR"\n'
     )
+    assert run("check", "--config", tmp_path / "run.toml", "--no-draw") == 0
     assert run("train", "cdcl", "--config", tmp_path / "run.toml", "--epochs", 2) == 0
     torch.testing.assert_close(*(load_file(f / "model.safetensors") for f in (tmp_path / "run", unbroken["cdcl"])))
     for text, message in (("epoch = 3", "sets 'epoch'"), ("epochs 3", "is not TOML")):

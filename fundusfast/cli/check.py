@@ -7,8 +7,11 @@ from typing import Annotated
 from typer import Exit, Option
 
 from fundusfast.cli import options as shared
+from fundusfast.cli.config_file import Config
 from fundusfast.cli.output import print_table, say
 from fundusfast.training.settings import DataSettings
+
+_OWN = ("out", "draw", "every", "config")  # the other options describe the data
 
 
 def check(
@@ -43,13 +46,14 @@ def check(
     flip: shared.Flip = None,
     crop: shared.Crop = None,
     jitter: shared.Jitter = None,
+    config: Config = None,
 ) -> None:
     """Report every problem in a manifest and its images, count its labels, and draw what the model will see."""
     given = {name: value for name, value in shared.parsed(locals()).items() if value is not None}
     from fundusfast.training import check as checking
 
     picture = (out or _unused_name()) if draw else None
-    report = checking.check(picture=picture, **{k: v for k, v in given.items() if k not in ("out", "draw", "every")})
+    report = checking.check(picture=picture, **{k: v for k, v in given.items() if k not in _OWN})
     print_table("", ["", *report.counts], report.counts.itertuples())
     for note in report.notes:
         say(note)

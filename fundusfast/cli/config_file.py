@@ -23,6 +23,8 @@ def _use(context: Context, path: Path | None) -> None:
     defaults: dict[str, Any] = {}
     for key, value in table.items():
         name = key.replace("-", "_")
+        if context.command.name == "check" and (name == "out" or name not in parameters):
+            continue  # the file is a `train` command's
         require(name in parameters, f"{path} sets {key!r}, which is no option of `{context.command_path}`")
         texts = _texts(value)
         if name in _PATHS:

@@ -79,10 +79,11 @@ def bench(
     size = size if size != "auto" else "paper" if where.type == "cuda" else "small"
     dtype = machine.choose_dtype(precision, where)
     say(f"{machine.describe(where)['device']}, {machine.name_of(dtype)}\n")
+    counted = machine.DTYPES["bf16"] if precision == "auto" and where.type == "cpu" else dtype  # as on a GPU
     for part in chosen:
         of_models = part in ("step", "counts")
         for subject in [steps.WORKLOADS[name](steps.SIZES[size]) for name in workloads] if of_models else [size]:
-            tables[part](subject, where, dtype, compiled, seconds)
+            tables[part](subject, where, counted if part == "counts" else dtype, compiled, seconds)
 
 
 def _some(option: str, given: str, known: Collection[str]) -> Sequence[str]:
@@ -127,7 +128,7 @@ def _step(work: Any, device: Any, dtype: Any, compiled: bool, seconds: float) ->
 
 
 def _counts(work: Any, _: Any, dtype: Any, *__: Any) -> None:
-    from fundusfast.diagnostics import counts, steps
+    from fundusfast.diagnostics import counts, machine, steps
 
     if importlib.util.find_spec("triton") is None:
         say("No counts: they follow the Triton kernels, and Triton is not installed.")
@@ -135,5 +136,5 @@ def _counts(work: Any, _: Any, dtype: Any, *__: Any) -> None:
     variants = steps.usual_variants(compiled=False)
     found = {name: counts.count(work, name, dtype) for name in track(variants, "Counting", len(variants))}
     rows = [[name, *(f"{value:.5g}" for value in figures.values())] for name, figures in found.items()]
-    say(f"The GPU's path for a step of {work.title}")
+    say(f"The GPU's path for a step of {work.title}, in {machine.name_of(dtype)}")
     print_table("Counted, not measured", ["variant", "GFLOP", "GiB moved", "launches", "saved MiB", "peak MiB"], rows)

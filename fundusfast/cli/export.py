@@ -8,7 +8,7 @@ from typer import Argument, Option
 from fundusfast.cli import options as shared
 from fundusfast.cli.output import say
 from fundusfast.cli.train import CDCL_SIZE
-from fundusfast.errors import require
+from fundusfast.errors import require, require_new
 from fundusfast.training.settings import CdCLSettings
 
 
@@ -35,6 +35,7 @@ def export(
     device: shared.Device = "auto",
 ) -> None:
     """Write a run as one ONNX model, checked against it; or write its weights in another form."""
+    require_new(out)  # before the wait for torch
     if form == "onnx":
         from fundusfast.deploy.export import export
         from fundusfast.deploy.inputs import Inputs

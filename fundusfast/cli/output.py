@@ -20,7 +20,7 @@ def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]
         table.add_row(*row)
     console = Console(markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
-        console.width = 160  # a log has no right edge
+        console.width = 10_000  # a log has no right edge
     console.print(table)
 
 

@@ -8,6 +8,7 @@ from typer import Argument, Exit, Option
 
 from fundusfast.cli import options as shared
 from fundusfast.cli.output import print_metrics, say
+from fundusfast.errors import require_new
 
 SOME_FAILED = 3  # the exit status: 1 is an error, and 2 a wrong command line
 Model = Annotated[Path, Argument(help="A run folder, or an ONNX export of one.", show_default=False)]
@@ -70,7 +71,7 @@ def predict(
 ) -> None:
     """Write a trained model's predictions, a row per image. The exit status is 3 if some images had errors."""
     from fundusfast.deploy.inputs import Inputs
-    from fundusfast.deploy.predictor import Predictor, require_new
+    from fundusfast.deploy.predictor import Predictor
 
     chosen = Inputs(inputs or (), eye, left, right, shared.layout(column, images, sheet, encoding))
     require_new(out)

@@ -50,7 +50,7 @@ def _open_dicom(encoded: bytes) -> tuple[Image.Image, str]:
         import pydicom
         from pydicom.pixels import apply_color_lut
     except ImportError:
-        raise InputError('is DICOM, which needs the extra "dicom": pip install ".[dicom]"') from None
+        raise InputError('is DICOM, which needs the extra "dicom": pip install pydicom') from None
     file = pydicom.dcmread(io.BytesIO(encoded))
     require("PixelData" in file, "is a DICOM file with no image, or is truncated")
     require(file.Rows * file.Columns <= MAX_PIXELS, _TOO_LARGE)

@@ -17,6 +17,7 @@ from fundusfast.errors import InputError, require
 MAX_BYTES = 1 << 30
 TOP_ROWS = 100  # the header is among these
 _WORKBOOKS = (".xlsx", ".xlsm")
+SPREADSHEETS = (*_WORKBOOKS, ".xls", ".xlsb", ".ods", ".numbers")
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class Table:
 def read_table(path: Path, wanted: Collection[str], layout: Layout = PLAIN) -> Table:
     """The header is the first row with the most of the `wanted` names. Rows above it, and empty rows, are left out."""
     names, suffix = {plain(name) for name in wanted}, path.suffix.lower()
-    require(suffix not in (".xls", ".xlsb", ".ods", ".numbers"), f"{path} is a {suffix} file; save it as xlsx or CSV")
+    require(suffix in _WORKBOOKS or suffix not in SPREADSHEETS, f"{path} is a {suffix} file; save it as xlsx or CSV")
     require(layout.sheet is None or suffix in _WORKBOOKS, f"`--sheet` is for xlsx files, and {path} is not one")
     try:
         require(path.stat().st_size <= MAX_BYTES, f"{path} is larger than the limit of 1 GiB")
@@ -67,7 +68,7 @@ def _find_header(rows: Iterable[Sequence[str]], names: set[str]) -> tuple[tuple[
 
 
 def _read_text(path: Path, names: set[str], encoding: str) -> Table:
-    advice = f'{path} is not {encoding.upper()} text; save it as "CSV UTF-8", or give its `--encoding`'
+    advice = f'{path} is not {encoding.upper()} text; save it as "CSV UTF-8", or give its `--encoding`, such as utf-16'
     try:
         text = path.read_text(encoding=encoding).lstrip("\ufeff")
     except UnicodeError:

@@ -12,7 +12,7 @@ import numpy as np
 from fundusfast.data.manifest import ImageFile
 from fundusfast.diagnostics.memory import in_words
 from fundusfast.errors import require
-from fundusfast.training.config import RunConfig
+from fundusfast.training.config import RunConfig, read_config
 
 logger = logging.getLogger("fundusfast")
 
@@ -54,6 +54,7 @@ def open_engine(
     """An export never imports PyTorch. `limit` caps a GPU's allocator, in bytes."""
     require(model.exists(), f"{model} does not exist")
     if model.is_dir():
+        read_config(model)  # refuses any other folder before the wait for torch
         require(_has("torch"), f"{model} is a run folder, which needs PyTorch; an ONNX export of it does not")
         from fundusfast.deploy.torch_engine import TorchEngine
 

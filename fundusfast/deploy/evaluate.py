@@ -22,15 +22,22 @@ def evaluate(predictor: Predictor, manifest: Path, split: str = "held-out", layo
     run trained or validated on.
     """
     run, config = predictor.path, predictor.config
+    recorded = (run / "splits.csv").exists()
+    every_row = "`--split all` scores every row, even those that it trained on"
     require(
-        split != "held-out" or (run / "splits.csv").exists(),
-        f"{run} holds no record of the images that it trained on; choose `--split test`, or `--split all`",
+        split != "held-out" or recorded,
+        f"{run} holds no record of the images that it trained on, as its run folder does. "
+        f"`--split test` goes by the manifest's split column; {every_row}",
     )
     images = read_manifest(manifest, config.continuous, config.binary, ["eye"] if config.needs_eye else [], layout)
     if split != "all" and (split != "held-out" or images.has("split")):
-        name = "test" if split == "held-out" else split
+        name, advice = "test" if split == "held-out" else split, every_row
+        if not images.has("split"):
+            place = "With no `--split`, it scores the patients that the run held out"
+            place = place if recorded else "The images that it held out are those in its run's predictions.csv"
+            advice = f"it has no split column. {place}; {every_row}"
         images = images.split(name)
-        require(len(images) > 0, f"{manifest} has no images in a {name} split; `--split all` scores every row")
+        require(len(images) > 0, f"{manifest} has no images in a {name} split: {advice}")
     images = check_images(images, config.preprocessing)
     if split == "held-out":
         from fundusfast.training.run_folder import digests_seen

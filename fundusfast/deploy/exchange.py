@@ -7,8 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from fundusfast.data.manifest import check_label_names
-from fundusfast.deploy.predictor import require_new
-from fundusfast.errors import require
+from fundusfast.errors import require, require_new
 from fundusfast.models import CdCL, OUCoViT, from_cdcl_authors, save_peft
 from fundusfast.models.checkpoints import load_strictly, read_state
 from fundusfast.training import run_folder

@@ -18,10 +18,9 @@ from fundusfast.data.synthetic import draw_diseases
 from fundusfast.deploy.engine import require_onnx
 from fundusfast.deploy.fidelity import Figure, compare
 from fundusfast.deploy.inputs import Inputs
-from fundusfast.deploy.predictor import require_new
 from fundusfast.deploy.stream import as_batch, decoded, outputs_of
 from fundusfast.deploy.torch_engine import TorchEngine
-from fundusfast.errors import ExportError, require
+from fundusfast.errors import ExportError, require, require_new
 from fundusfast.models import OUCoViT
 from fundusfast.training import run_folder
 from fundusfast.training.config import RunConfig, read_config

@@ -24,6 +24,7 @@ class Figure:
     value: float
     limit: float | None = None  # the worst that is allowed
     model: float | None = None  # the PyTorch model's own value of a metric
+    unit: str = ""
 
     @property
     def fails(self) -> bool:
@@ -33,7 +34,7 @@ class Figure:
     def __str__(self) -> str:
         model = "" if self.model is None else f" against the model's {self.model:.4g}"
         limit = "" if self.limit is None else f" (limit {self.limit:.4g})"
-        return f"{self.label}: {self.name} {self.value:.4g}{model}{limit}"
+        return f"{self.label}: {self.name} {self.value:.4g}{self.unit and ' '}{self.unit}{model}{limit}"
 
 
 def compare(config: RunConfig, images: Manifest, model: np.ndarray, export: np.ndarray, exact: bool) -> list[Figure]:
@@ -45,7 +46,9 @@ def compare(config: RunConfig, images: Manifest, model: np.ndarray, export: np.n
         scale: dict[str, Any] = config.label_scale.get(label, {"mean": 0, "std": 1})
         pair = (np.stack([model[:, i], export[:, i]]) - scale["mean"]) / scale["std"]
         largest = (np.abs(pair[1] - pair[0]) / np.maximum(1, np.abs(pair[0]) / 10)).max()
-        figures.append(Figure(label, "largest difference", float(largest), FLOAT32 if exact else None))
+        binary = label in config.binary
+        units = ("in logits", "in probability") if binary else ("standard deviations",) * 2
+        figures.append(Figure(label, "largest difference", float(largest), FLOAT32 if exact else None, unit=units[0]))
         metrics = [
             Figure(
                 label, key.upper(), after[label][key], value * (1 + ERROR) if key == "mae" else value - RANKING, value
@@ -53,9 +56,8 @@ def compare(config: RunConfig, images: Manifest, model: np.ndarray, export: np.n
             for key in ("mae", "auc", "ap")
             if not exact and (value := before.get(label, {}).get(key)) is not None
         ]
-        binary = label in config.binary
         mean = np.abs(np.subtract(*(expit(pair) if binary else pair))).mean()
         measured, unmeasured = (PROBABILITY, UNMEASURED_PROBABILITY) if binary else (None, UNMEASURED_VALUE)
         limit = None if exact else measured if metrics else unmeasured
-        figures += [Figure(label, "mean difference", float(mean), limit), *metrics]
+        figures += [Figure(label, "mean difference", float(mean), limit, unit=units[1]), *metrics]
     return figures

@@ -2,8 +2,8 @@
 
 import logging
 import secrets
+import time
 from collections.abc import Iterator, Sequence
-from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,18 +13,18 @@ import pandas as pd
 from fundusfast.data.layout import PLAIN, Layout
 from fundusfast.data.manifest import Manifest
 from fundusfast.data.patients import pair_eyes
-from fundusfast.data.table import write_table
+from fundusfast.data.table import SPREADSHEETS, write_table
 from fundusfast.deploy.engine import open_engine
 from fundusfast.deploy.inputs import Inputs
 from fundusfast.deploy.stream import Decoded, as_batch, stream
 from fundusfast.diagnostics import memory
-from fundusfast.errors import require
+from fundusfast.errors import require, require_new
 from fundusfast.evaluation.columns import naming_columns, point_columns
 from fundusfast.evaluation.joint import LEVEL, joint_columns
 from fundusfast.training.settings import MAX_BATCH
 
 logger = logging.getLogger("fundusfast")
-_ROWS_AT_ONCE = 1024
+_ROWS_AT_ONCE, _SECONDS_AT_ONCE = 1024, 2  # the most that an interrupted job loses
 _ERRORS_SHOWN = 5
 Where = str | Path
 
@@ -82,6 +82,7 @@ class Predictor:
     ) -> Written:
         """Rows go to a file beside `out` as they come. It gets its name when it is whole."""
         require_new(out)
+        require(out.suffix.lower() not in SPREADSHEETS, f"predictions are written as CSV, so name {out} with .csv")
         overlays = out.with_name(f"{out.stem}-saliency") if saliency else None
         require(not saliency or self.path.is_dir(), "`--saliency` needs gradients, so a run folder and not an export")
         require(overlays is None or not overlays.exists(), f"{overlays} already exists; choose another `--out`")
@@ -108,17 +109,18 @@ class Predictor:
         require(0 < level < 1, f"level must be between 0 and 1, not {level}")
         given = self._labels_given(given, inputs)
         images = inputs.read(self.config, given, ["patient"] if given else [])
-        results = stream(self.engine, images, self.batch_size)
-        rows = (
-            (outputs, image.eye, image.error, self._draw(overlays, number, image, outputs))
-            for number, (image, outputs) in enumerate(results, 1)
-        )
-        for piece in _whole_pairs(images) if self.config.joint else _slices(images, np.arange(len(images)) + 1):
-            outputs, eyes, errors, pictures = zip(*islice(rows, len(piece)), strict=True)
-            extras = ({"saliency": pictures} if overlays else {}) | {"error": errors}
-            named = piece if list(eyes) == piece.rows["eye"].tolist() else piece.with_column("eye", eyes)
-            yield self._columns(named, np.stack(outputs), level, given, extras), errors
-        next(rows, None)  # ends the progress bar and the threads
+        may_end = _between_pairs(images) if self.config.joint else np.ones(len(images), bool)
+        rows, began = [], time.monotonic()
+        for number, (image, output) in enumerate(stream(self.engine, images, self.batch_size), 1):
+            rows.append((output, image.eye, image.error, self._draw(overlays, number, image, output)))
+            due = len(rows) >= _ROWS_AT_ONCE or time.monotonic() > began + _SECONDS_AT_ONCE or number == len(images)
+            if due and may_end[number - 1]:
+                piece = images if len(rows) == len(images) else images.where(slice(number - len(rows), number))
+                outputs, eyes, errors, pictures = zip(*rows, strict=True)
+                extras = ({"saliency": pictures} if overlays else {}) | {"error": errors}
+                named = piece if list(eyes) == piece.rows["eye"].tolist() else piece.with_column("eye", eyes)
+                yield self._columns(named, np.stack(outputs), level, given, extras), errors
+                rows, began = [], time.monotonic()
 
     def _labels_given(self, given: Sequence[str], inputs: Inputs) -> list[str]:
         config = self.config
@@ -155,26 +157,12 @@ class Predictor:
         return f"{folder.name}/{name}"
 
 
-def require_new(out: Path) -> None:
-    require(not out.exists(), f"{out} already exists; choose another name")
-    require(out.parent.is_dir(), f"the folder of {out} does not exist")
-
-
-def _whole_pairs(images: Manifest) -> Iterator[Manifest]:
-    """Cuts only where no pair of eyes is parted."""
+def _between_pairs(images: Manifest) -> np.ndarray:
+    """The rows after which a cut parts no pair of eyes."""
     order = np.arange(len(images))
     reach = order.copy()
     if images.row_per_patient or images.has("patient"):
         pairs = pair_eyes(images)
         pairs = pairs[(pairs >= 0).all(1)]
         reach[pairs.min(1)] = pairs.max(1)
-    return _slices(images, np.flatnonzero(np.maximum.accumulate(reach) == order) + 1)
-
-
-def _slices(images: Manifest, ends: np.ndarray) -> Iterator[Manifest]:
-    """Pieces of about `_ROWS_AT_ONCE` rows, each of which stops at one of `ends`."""
-    start = 0
-    while start < len(images):
-        end = int(ends[ends.searchsorted(min(start + _ROWS_AT_ONCE, len(images)))])
-        yield images if end - start == len(images) else images.where(slice(start, end))
-        start = end
+    return np.maximum.accumulate(reach) == order

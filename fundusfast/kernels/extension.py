@@ -33,7 +33,8 @@ def problem(device: torch.device) -> str | None:
     try:
         module = _module()
     except ImportError as error:
-        return f"the C++ extension is not built ({error}); reinstall with a C++ compiler on the PATH"
+        advice = "reinstall with a C++ compiler on the PATH; to run from within a clone, use `pip install -e .`"
+        return f"the C++ extension is not built ({error}); {advice}"
     if device.type == "cpu":
         return None
     if device.type != "cuda" or torch.version.hip:

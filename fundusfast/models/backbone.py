@@ -59,7 +59,7 @@ def _create(name: str, pretrained: bool, options: dict[str, Any]) -> Any:
         # Asking timm for num_classes=0 would make it skip weights that do not fit, with only a log line.
         model = timm.create_model(name, pretrained=pretrained, **options)
     except Exception as error:  # timm and the hub client raise a dozen types
-        hint = " For random weights, turn `pretrained` off." if pretrained and timm.is_model(name) else ""
+        hint = " With no network, give a file of its weights." if pretrained and timm.is_model(name) else ""
         raise InputError(f"cannot load the backbone {name!r}: {error}.{hint}") from error
     model.reset_classifier(0)
     return model.train()  # timm hands over its pruned models in eval mode

@@ -11,7 +11,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from fundusfast.errors import InputError, require
+from fundusfast.errors import InputError, require, require_new
 from fundusfast.models import transformers_vit
 from fundusfast.models.checkpoints import listed, read_state, renamed
 from fundusfast.models.oucovit import OUCoViT
@@ -112,7 +112,7 @@ def save_peft(model: OUCoViT, folder: str | Path, base: str | None = None, trans
     wider = {name: r for name, r in ranks.items() if r != rank}
     config = {"peft_type": "LORA", "base_model_name_or_path": base, "target_modules": list(ranks)}
     config |= {"r": rank, "lora_alpha": rank, "rank_pattern": wider, "alpha_pattern": wider}  # type: ignore[dict-item]
-    require(not Path(folder).exists(), f"{folder} already exists; choose another folder")
+    require_new(Path(folder))
     Path(folder).mkdir()
     Path(folder, _WEIGHTS).write_bytes(safetensors.torch.save(state, {"format": "pt"}))
     Path(folder, _CONFIG).write_text(json.dumps(config, indent=2) + "\n")

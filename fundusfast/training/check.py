@@ -12,7 +12,7 @@ from fundusfast.data.manifest import SPLITS, Manifest
 from fundusfast.data.preprocessing import Preprocessing
 from fundusfast.data.problems import Problems
 from fundusfast.data.reader import ManifestReader
-from fundusfast.errors import InputError, require
+from fundusfast.errors import InputError, require, require_new
 from fundusfast.training.cohort import Cohort
 from fundusfast.training.settings import CdCLSettings, DataSettings, OUCoViTSettings
 
@@ -41,8 +41,7 @@ def check(
     `options` are fields of `DataSettings`; those left out take the method's defaults.
     """
     if picture is not None:
-        require(not picture.exists(), f"{picture} already exists; choose another file")
-        require(picture.parent.is_dir(), f"the folder of {picture} does not exist")
+        require_new(picture)
     mixing, named = options.get("source") is not None, [*continuous, *binary, *labels]
     require(not mixing or bool(labels or binary), "`--source` needs `--labels`")
     problems, notes, binary = Problems(), [], [*binary, *labels]

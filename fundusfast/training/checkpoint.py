@@ -13,8 +13,9 @@ import filelock
 import torch
 
 from fundusfast.errors import InputError, TrainingError, require
+from fundusfast.training.config import CHECKPOINT
 from fundusfast.training.method import Method
-from fundusfast.training.run_folder import CHECKPOINT, LOCK, atomic, require_unused
+from fundusfast.training.run_folder import LOCK, atomic, holds_a_run, require_unused
 from fundusfast.training.settings import MACHINE_SETTINGS, Settings
 
 logger = logging.getLogger("fundusfast")
@@ -41,7 +42,7 @@ def require_open(run: Path, resume: bool) -> None:
         require(
             not (run / CHECKPOINT).exists(), f"{run} holds an unfinished run; add `--resume`, or choose another folder"
         )
-    if not (resume and any((run / name).is_file() for name in (CHECKPOINT, "metrics.json"))):
+    if not (resume and holds_a_run(run)):
         require_unused(run)
 
 

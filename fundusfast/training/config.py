@@ -13,6 +13,7 @@ from fundusfast.errors import InputError, require
 from fundusfast.training.settings import MAX_IMAGE_SIDE
 
 FORMAT_VERSION = 2
+CHECKPOINT = "checkpoint.pt"  # an unfinished run has this instead
 # A model is built before its weights can contradict these, so a damaged one could take all the memory.
 _SIZES = {
     "rank",
@@ -58,6 +59,8 @@ class RunConfig:
 
 def read_config(run: Path) -> RunConfig:
     path = run / "config.json"
+    unfinished = (run / CHECKPOINT).exists() and not path.exists()
+    require(not unfinished, f"{run} holds an unfinished run; give its `train` command again, with `--resume`")
     require(path.is_file(), f"{run} is not a run folder: it has no config.json")
     return parse_config(path.read_bytes(), path)
 

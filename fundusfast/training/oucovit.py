@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, Literal, cast
 
 import numpy as np
@@ -22,7 +23,7 @@ from fundusfast.models import BothEyes, load_peft
 from fundusfast.nn import CopulaLoss
 from fundusfast.training.config import RunConfig
 from fundusfast.training.method import Method, Stage, bce, measured_count, measured_sum
-from fundusfast.training.run_folder import MODELS
+from fundusfast.training.run_folder import MODELS, holds_a_run
 from fundusfast.training.settings import OUCoViTSettings
 
 logger = logging.getLogger("fundusfast")
@@ -49,6 +50,8 @@ class OUCoViTMethod(Method):
         self.model = model = MODELS[kind](settings.backbone, **start, **options)
         if settings.peft is not None:
             load_peft(model, settings.peft)
+        if not settings.cnn and not (settings.resume and holds_a_run(Path(settings.out))):
+            _require_whole_patches(model.backbone.patch_embed)
         origin = model.backbone.origin
         options |= {"backbone_options": origin.options} if origin.options else {}
         preprocessing = self.read_images(settings, self.model.backbone)
@@ -153,3 +156,12 @@ class OUCoViTMethod(Method):
             samples.projection(shape, settings.rank, settings.adapter_width, dropout=settings.lora_dropout),
             copula,
         ]
+
+
+def _require_whole_patches(embedding: Any) -> None:
+    for side, patch in zip(embedding.img_size, embedding.patch_size, strict=True):
+        require(
+            side % patch == 0,
+            f"the backbone's patches of {patch} pixels would leave out the last {side % patch} of {side}; "
+            f"give an `--image-size` that {patch} divides, such as {side + -side % patch}",
+        )

@@ -21,11 +21,16 @@ from fundusfast.evaluation.metrics import Scored
 from fundusfast.models import BothEyesCNN, CdCL, OUCoViT
 from fundusfast.models.checkpoints import Uninitialised, load_strictly, read_state
 from fundusfast.training import base_weights
-from fundusfast.training.config import RunConfig, read_config
+from fundusfast.training.config import CHECKPOINT, RunConfig, read_config
 
 MODELS: dict[str, Any] = {"cdcl": CdCL, "oucovit": OUCoViT, "both-eyes-cnn": BothEyesCNN}
-CHECKPOINT, LOCK = "checkpoint.pt", ".lock"
+LOCK = ".lock"
 _DIGESTS = ("digest", "pixels")  # format 1 has only the first
+
+
+def holds_a_run(run: Path) -> bool:
+    """Finished or not."""
+    return any((run / name).is_file() for name in (CHECKPOINT, "metrics.json"))
 
 
 def require_unused(run: Path) -> None:
