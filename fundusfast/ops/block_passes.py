@@ -57,7 +57,7 @@ def cast_weights(block: Block, plan: Plan, backward: bool, biases: bool = True) 
         lora, rows = layer.lora, len(layer.weight)
         if lora is not None and name in ("qkv", "fc1"):
             return leaves("lora", plan.kernel).widen_weight(layer.weight, lora, plan.dtype)
-        if lora is None or name == "fc2" or not backward or lora.keep is not None:
+        if lora is None or name == "fc2" or not (backward and _rides(lora)):
             return cast(layer.weight)
         tall = layer.weight.new_empty(rows + extra_columns(lora), layer.weight.shape[1], dtype=plan.dtype)
         top, middle, padding = tall.tensor_split([rows, rows + lora.a.shape[1]])
@@ -70,6 +70,11 @@ def cast_weights(block: Block, plan: Plan, backward: bool, biases: bool = True) 
     if copies:
         torch._foreach_copy_([to for to, _ in copies], [source for _, source in copies])  # one launch
     return Weights(*weights)
+
+
+def _rides(lora: Lora) -> bool:
+    """Whether proj's LoRA is part of backward's main product. A mask applies to LoRA's term alone, so bars that."""
+    return lora.keep is None
 
 
 def _joints(block: Block, dtype: torch.dtype) -> tuple[Joint, Joint]:
@@ -150,9 +155,8 @@ def backward(
     fc1 = _reader_products(d_normed, [d_activated], saved.second, second)
     del d_activated
 
-    # A mask on LoRA's input applies to its term alone, which then cannot ride in the main product.
     lora = block.proj.lora
-    rides = lora is not None and lora.keep is None
+    rides = lora is not None and _rides(lora)
     joint = second if rides else second._replace(writer=None)
     d_stream, d_projected, d_units = add_norm_backward(d_stream, d_normed, joint, saved.second, True)
     d_attended = d_projected @ weights.proj[0]

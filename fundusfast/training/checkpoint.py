@@ -14,8 +14,9 @@ import torch
 
 from fundusfast.errors import InputError, TrainingError, require
 from fundusfast.training.config import CHECKPOINT
+from fundusfast.training.files import atomic
 from fundusfast.training.method import Method
-from fundusfast.training.run_folder import LOCK, atomic, holds_a_run, require_unused
+from fundusfast.training.run_folder import LOCK, holds_a_run, require_unused
 from fundusfast.training.settings import MACHINE_SETTINGS, Settings
 
 logger = logging.getLogger("fundusfast")

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from fundusfast.data.manifest import EYES
 from fundusfast.data.preprocessing import Preprocessing
 from fundusfast.errors import InputError, require
 from fundusfast.training.settings import MAX_IMAGE_SIDE
@@ -48,6 +49,11 @@ class RunConfig:
     @property
     def labels(self) -> list[str]:
         return [*self.continuous, *self.binary]
+
+    @property
+    def copula_columns(self) -> list[str]:
+        """In the order of Γ."""
+        return [f"{name} {eye}" for names in (self.continuous, self.binary) for eye in EYES for name in names]
 
     @property
     def needs_eye(self) -> bool:

@@ -105,7 +105,7 @@ class OUCoViTMethod(Method):
 
     def fit_joint(self, outputs: np.ndarray) -> dict[str, Any] | None:
         """Always by likelihood, and afresh: the last stage has changed the residuals."""
-        with_errors = len(EYES) * len(self.config.labels) <= MAX_COLUMNS_WITH_ERRORS
+        with_errors = len(self.config.copula_columns) <= MAX_COLUMNS_WITH_ERRORS
         try:
             fit = self._fit(outputs, "likelihood", "Copula of the final model", with_errors)
         except InputError as error:
@@ -118,12 +118,11 @@ class OUCoViTMethod(Method):
     ) -> CopulaFit:
         val, config = self.manifest.split("val"), self.config
         pairs, continuous = pair_eyes(val), len(config.continuous)
-        order = [f"{name} {eye}" for names in (config.continuous, config.binary) for eye in EYES for name in names]
         mean, logit = paired(outputs, pairs, continuous)
         labels = paired(val.labels.to_numpy(), pairs, continuous)
         fit = fit_copula(mean, logit, labels[0], labels[1], method, standard_errors=with_errors)
         sigma, gamma = ", ".join(f"{s:.3g}" for s in fit.sigma.tolist()), fit.gamma.numpy().round(2)
-        logger.info("%s, over %s: sigma %s, gamma\n%s", title, ", ".join(order), sigma, gamma)
+        logger.info("%s, over %s: sigma %s, gamma\n%s", title, ", ".join(config.copula_columns), sigma, gamma)
         return fit
 
     def _stage(self, name: str, epochs: int, lr: float, counts: Callable[..., Any], loss: Callable[..., Any]) -> Stage:

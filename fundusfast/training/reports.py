@@ -93,7 +93,6 @@ def _predictions(title: str, methods: Mapping[str, Scored], main: Sequence[str] 
 
 def _inner_workings(title: str, runs: Sequence[Finished]) -> list[Section]:
     config, pictures = runs[0].config, []
-    names = [f"{name} {eye}" for names in (config.continuous, config.binary) for eye in EYES for name in names]
     gammas = {
         "Γ of the copula loss": [run.config.gamma for run in runs],
         "Γ of the final model on val": [(run.config.joint or {}).get("gamma") for run in runs],
@@ -101,7 +100,7 @@ def _inner_workings(title: str, runs: Sequence[Finished]) -> list[Section]:
     for name, matrices in gammas.items():
         if None not in matrices:
             caption = name + (f", mean of {len(runs)} runs" if len(runs) > 1 else "")
-            pictures.append(figures.heat_map(caption, np.array(matrices).mean(0), names))
+            pictures.append(figures.heat_map(caption, np.array(matrices).mean(0), config.copula_columns))
     if weights := [run.fusion for run in runs if run.fusion is not None]:
         pictures.append(figures.fusion_weights(np.concatenate(weights)))
     return [Section(title, pictures=pictures)] if pictures else []

@@ -27,6 +27,7 @@ from fundusfast.training.baselines import BASELINES
 from fundusfast.training.budget import fit_in_memory
 from fundusfast.training.cdcl import CdCLMethod
 from fundusfast.training.checkpoint import Checkpoints, FirstStage, identity_of, last_epoch, require_open
+from fundusfast.training.files import atomic, write_bytes, write_json
 from fundusfast.training.loop import Trainer
 from fundusfast.training.method import Method
 from fundusfast.training.oucovit import OUCoViTMethod
@@ -75,7 +76,7 @@ def execute(settings: CdCLSettings | OUCoViTSettings, shared: Path | None = None
         from fundusfast.training.reports import run_report
 
         report = run_report(finished, settings.report_cases)
-        run_folder.write_bytes(out / "report.html", report, private=settings.report_cases > 0)
+        write_bytes(out / "report.html", report, private=settings.report_cases > 0)
     return finished
 
 
@@ -156,18 +157,18 @@ def _finish(trainer: Trainer, settings: Settings, identity: dict[str, Any]) -> N
     base, base_path = base_weights.describe(method.model)
     config = replace(method.config, thresholds=thresholds, base=base, settings=method.settings.record())
     if base_path:
-        run_folder.write_bytes(out / base_weights.PATH_FILE, f"{base_path}\n".encode())
-    run_folder.write_bytes(out / "outputs.safetensors", safetensors.numpy.save(outputs))
+        write_bytes(out / base_weights.PATH_FILE, f"{base_path}\n".encode())
+    write_bytes(out / "outputs.safetensors", safetensors.numpy.save(outputs))
     run_folder.save(out, method.model, config)
     metrics: dict[str, Any] = {"mean": {}}
     for split, scored in Finished.of(metrics, config, outputs, method.manifest).scored.items():
         metrics[split], metrics["mean"][split] = full_metrics(scored, config.joint)
     metrics |= {"history": trainer.progress.history, "machine": describe(trainer.team.device), "identity": identity}
     if "test" in outputs:
-        with run_folder.atomic(out / "predictions.csv") as path:
+        with atomic(out / "predictions.csv") as path:
             columns = point_columns(outputs["test"], config.labels, len(config.continuous))
             write_table(path, naming_columns(method.manifest.split("test")) | columns)
-    run_folder.write_json(out / "metrics.json", metrics)  # last, so that its presence means the run is finished
+    write_json(out / "metrics.json", metrics)  # last, so that its presence means the run is finished
 
 
 @contextmanager

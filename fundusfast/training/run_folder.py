@@ -1,9 +1,7 @@
 """Run folders: writing into one, and loading its model again."""
 
 import json
-import os
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -16,12 +14,13 @@ from torch import nn
 
 from fundusfast.data.manifest import Manifest
 from fundusfast.data.table import read_table, write_table
-from fundusfast.errors import InputError, TrainingError, require
+from fundusfast.errors import InputError, require
 from fundusfast.evaluation.metrics import Scored
 from fundusfast.models import BothEyesCNN, CdCL, OUCoViT
 from fundusfast.models.checkpoints import Uninitialised, load_strictly, read_state
 from fundusfast.training import base_weights
 from fundusfast.training.config import CHECKPOINT, RunConfig, read_config
+from fundusfast.training.files import atomic, partial_name, write_bytes, write_json
 
 MODELS: dict[str, Any] = {"cdcl": CdCL, "oucovit": OUCoViT, "both-eyes-cnn": BothEyesCNN}
 LOCK = ".lock"
@@ -35,34 +34,8 @@ def holds_a_run(run: Path) -> bool:
 
 def require_unused(run: Path) -> None:
     """A run that was killed before its first write was whole has left nothing that counts."""
-    unused = not run.exists() or (run.is_dir() and {*run.iterdir()} <= {run / LOCK, _partial(run / CHECKPOINT)})
+    unused = not run.exists() or (run.is_dir() and {*run.iterdir()} <= {run / LOCK, partial_name(run / CHECKPOINT)})
     require(unused, f"{run} already exists, and a run never overwrites anything; choose another folder")
-
-
-@contextmanager
-def atomic(path: Path) -> Iterator[Path]:
-    """Gives a new name to write to. The file then replaces `path` whole, or not at all."""
-    partial = _partial(path)
-    try:
-        partial.unlink(missing_ok=True)
-        yield partial
-        with partial.open("rb+") as file:
-            os.fsync(file.fileno())
-        partial.replace(path)
-    except OSError as error:
-        raise TrainingError(f"cannot write {path}: {error.strerror or error}") from error
-    finally:
-        partial.unlink(missing_ok=True)
-
-
-def _partial(path: Path) -> Path:
-    return path.with_name(f".{path.name}.partial")
-
-
-def write_bytes(path: Path, content: bytes, private: bool = False) -> None:
-    with atomic(path) as partial:
-        partial.touch(0o600 if private else 0o666)
-        partial.write_bytes(content)
 
 
 def write_splits(run: Path, manifest: Manifest) -> None:
@@ -75,10 +48,6 @@ def digests_seen(run: Path, splits: Collection[str] = ("train", "val")) -> set[s
     table = read_table(run / "splits.csv", ["split", "digest"]).cells
     require({"split", "digest"} <= set(table.columns), f"{run / 'splits.csv'} lacks its split or digest column")
     return set(table[table["split"].isin(splits)].filter(_DIGESTS).to_numpy().ravel())
-
-
-def write_json(path: Path, content: Any) -> None:
-    write_bytes(path, (json.dumps(content, indent=2, ensure_ascii=False, allow_nan=False) + "\n").encode())
 
 
 def save(run: Path, model: nn.Module, config: RunConfig) -> None:

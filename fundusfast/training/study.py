@@ -15,8 +15,9 @@ from fundusfast.errors import require
 from fundusfast.evaluation.comparison import compare
 from fundusfast.progress import speaks
 from fundusfast.training.comparisons import Comparison
+from fundusfast.training.files import atomic, write_bytes
 from fundusfast.training.run import execute
-from fundusfast.training.run_folder import Finished, atomic, require_unused, write_bytes
+from fundusfast.training.run_folder import Finished, require_unused
 
 logger = logging.getLogger("fundusfast")
 _MARK = ".fundusfast-study"  # says that the table and the report in this folder are ours to rewrite
