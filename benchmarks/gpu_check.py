@@ -6,10 +6,8 @@ that step. `--rehearse` runs the same steps small and, without a GPU, on the CPU
 
 import argparse
 import contextlib
-import datetime
 import json
 import os
-import re
 import shutil
 import signal
 import subprocess
@@ -22,6 +20,8 @@ from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
+
+from benchmarks import record
 
 ROOT = Path(__file__).resolve().parent.parent
 GROUPS = ("ops", "oucovit", "cdcl", "fuse")
@@ -151,12 +151,9 @@ def main() -> None:
         sys.exit("torch sees no GPU. To try the check on the CPU: make gpu-check ARGS=--rehearse")
     rows = check_everything(check, on_gpu, options.rehearse)
 
-    name = re.sub(r"\W+", "-", machine["device"].split(",")[0].lower()) + ("-rehearsal" if options.rehearse else "")
-    out = options.out or ROOT / "benchmarks" / "results" / f"{name}.json"
-    out.parent.mkdir(parents=True, exist_ok=True)
     rows = [{key: value for key, value in row.items() if key != "machine"} for row in rows]
-    results = {"date": datetime.date.today().isoformat(), "rehearsal": options.rehearse, "machine": machine}
-    out.write_text(json.dumps(results | {"steps": check.steps, "benchmarks": rows}, indent=2) + "\n")
+    parts = {"rehearsal": options.rehearse, "steps": check.steps, "benchmarks": rows}
+    out = record.write(options.out, "-rehearsal" if options.rehearse else "", machine, **parts)
 
     bad = {name: step for name, step in check.steps.items() if step["status"] not in ("ok", "skipped")}
     for name, step in bad.items():
