@@ -98,7 +98,8 @@ def main() -> None:
             (folder := scratch / str(patients)).mkdir()
             for title, found in measure(folder, patients, options.rounds):
                 note(title, patients, found)
-    print(f"Wrote {record.write(options.out, '-commands', machine, benchmarks=rows)}")
+    record.write(out := options.out or record.path_for(machine, "-commands"), machine, benchmarks=rows)
+    print(f"Wrote {out}")
 
 
 if __name__ == "__main__":

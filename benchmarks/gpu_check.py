@@ -153,7 +153,8 @@ def main() -> None:
 
     rows = [{key: value for key, value in row.items() if key != "machine"} for row in rows]
     parts = {"rehearsal": options.rehearse, "steps": check.steps, "benchmarks": rows}
-    out = record.write(options.out, "-rehearsal" if options.rehearse else "", machine, **parts)
+    out = options.out or record.path_for(machine, "-rehearsal" if options.rehearse else "")
+    record.write(out, machine, **parts)
 
     bad = {name: step for name, step in check.steps.items() if step["status"] not in ("ok", "skipped")}
     for name, step in bad.items():

@@ -5,6 +5,7 @@ python -m benchmarks.interfaces --sizes small --only CdCL --no-compile --out one
 """
 
 import argparse
+import json
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -102,25 +103,33 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=2.0, help="for each variant")
     parser.add_argument("--compile", action=argparse.BooleanOptionalAction, default=True)
     parser.add_argument("--out", type=Path, help="by default benchmarks/results/DEVICE-interfaces.json")
+    parser.add_argument("--resume", action="store_true", help="keep the rows that the file has")
     options = parser.parse_args()
     torch.manual_seed(0)
-    device, rows = machine.choose_device(), []
+    device = machine.choose_device()
     dtype = machine.choose_dtype(options.precision, device)
     facts = machine.describe(device) | {"precision": machine.name_of(dtype)}
+    out, rows = options.out or record.path_for(facts, "-interfaces"), []
+    if options.resume and out.exists():
+        stored = json.loads(out.read_text())
+        if stored["machine"] != facts:
+            parser.error(f"{out} is of another machine or other versions")
+        rows = stored["benchmarks"]
     variants = [steps.OURS, "eager", *(["compiled"] if options.compile else [])]
     for name in options.sizes:
         for key, make in (calls(SIZES[name], device, dtype) | STEPS).items():
-            if options.only and not {*key} & {*options.only}:
+            row = {"workload": ": ".join(key), "size": name}
+            if (options.only and not {*key} & {*options.only}) or any(row.items() <= done.items() for done in rows):
                 continue
             if key in STEPS:
                 found = steps.measure(make(SIZES[name].models), variants, device, dtype, options.seconds)
             else:
                 found = benchmark.measure(make(), options.compile, options.seconds)
-            rows.append({"workload": ": ".join(key), "size": name, "speedup": timing.speedup(found), "variants": found})
+            rows.append(row | {"speedup": timing.speedup(found), "variants": found})
+            record.write(out, facts, benchmarks=rows)
             sides = "; ".join(f"{side} {m['ms']:.4g} ms, {m['peak_mib']:.0f} MiB" for side, m in found.items())
-            print(f"{rows[-1]['speedup']:6.2f}x  {': '.join(key)}, {name}: {sides}", flush=True)
-            out = record.write(options.out, "-interfaces", facts, benchmarks=rows)  # a long run may be cut short
-    print(f"Wrote {out}" if rows else "Nothing has that name")
+            print(f"{timing.speedup(found):6.2f}x  {row['workload']}, {name}: {sides}", flush=True)
+    print(f"{out} has {len(rows)} rows")
 
 
 if __name__ == "__main__":
