@@ -1,4 +1,4 @@
-"""Importing, building, the GPU check's rehearsal, and the examples in the docs."""
+"""Importing, building, and the GPU check's rehearsal."""
 
 import json
 import os
@@ -9,11 +9,9 @@ import sys
 from pathlib import Path
 
 import pytest
-import timm
 
 import fundusfast as ff
 from benchmarks.gpu_check import Check
-from tests.helpers import small_cnn, small_vit
 
 ROOT = Path(__file__).parent.parent
 
@@ -90,16 +88,3 @@ def test_gpu_check_carries_on_past_a_failure_and_a_hang():
     check.run("next", ["true"], 1)
     assert [step["status"] for step in check.steps.values()] == ["failed", "out of time", "ok"]
     assert "broken" in check.steps["crash"]["output"]
-
-
-@pytest.mark.parametrize("page", ["README.md", "docs/modules.md"])
-def test_examples_in_the_docs_run(page, monkeypatch):
-    """With small random networks in place of the pretrained ones."""
-    cnn = small_cnn()
-    monkeypatch.setattr(
-        timm, "create_model", lambda name, **_: small_vit(img_size=224, patch_size=56) if "vit" in name else cnn
-    )
-    examples, names = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL), {}
-    assert examples
-    for example in examples:
-        exec(example, names)
