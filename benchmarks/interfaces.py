@@ -117,8 +117,10 @@ def main() -> None:
         rows = stored["benchmarks"]
     variants = [steps.OURS, "eager", *(["compiled"] if options.compile else [])]
     for name in options.sizes:
-        for key, make in (calls(SIZES[name], device, dtype) | STEPS).items():
-            row = {"workload": ": ".join(key), "size": name}
+        features = calls(SIZES[name], device, dtype) | STEPS
+        names = [": ".join(key) for key in features]
+        for (key, make), workload in zip(features.items(), names, strict=True):
+            row = {"workload": workload, "size": name}
             if (options.only and not {*key} & {*options.only}) or any(row.items() <= done.items() for done in rows):
                 continue
             if key in STEPS:
@@ -126,9 +128,10 @@ def main() -> None:
             else:
                 found = benchmark.measure(make(), options.compile, options.seconds)
             rows.append(row | {"speedup": timing.speedup(found), "variants": found})
+            rows.sort(key=lambda row: (list(SIZES).index(row["size"]), names.index(row["workload"])))
             record.write(out, facts, benchmarks=rows)
             sides = "; ".join(f"{side} {m['ms']:.4g} ms, {m['peak_mib']:.0f} MiB" for side, m in found.items())
-            print(f"{timing.speedup(found):6.2f}x  {row['workload']}, {name}: {sides}", flush=True)
+            print(f"{timing.speedup(found):6.2f}x  {workload}, {name}: {sides}", flush=True)
     print(f"{out} has {len(rows)} rows")
 
 

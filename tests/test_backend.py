@@ -15,6 +15,7 @@ from fundusfast.reference import thin as reference_thin
 from tests.helpers import op_calls, small_vit
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
+BF16, FP32 = torch.bfloat16, torch.float32
 
 
 @pytest.fixture
@@ -26,10 +27,10 @@ def card(monkeypatch):
     support._triton_problem.cache_clear()
 
 
-@pytest.mark.parametrize(
-    ("images", "dtype", "fused"), [(2, torch.float32, False), (2, torch.bfloat16, True), (1024, torch.float32, True)]
-)
-def test_few_float32_tokens_on_a_cpu_take_plain_pytorch(images, dtype, fused):
+@pytest.mark.parametrize(("images", "dtype", "fused"), [(2, BF16, True), (128, FP32, False), (1024, FP32, True)])
+def test_few_tokens_on_a_cpu_take_plain_pytorch(images, dtype, fused):
+    for rows, calls in ((2, 0), (2048, 1)):
+        assert op_calls(samples.qkv((rows, 16, 32)).to(CPU, dtype).forward)["lora_linear"] == calls
     block = ff.nn.DualAdaptBlock(small_vit(embed_dim=32).blocks[0]).to(dtype)
     call = partial(block, torch.randn(images, 32, 32, dtype=dtype), torch.zeros(images, dtype=torch.long))
     assert op_calls(call)["vit_block"] == fused

@@ -103,7 +103,7 @@ def _ops(size: str, device: Any, dtype: Any, compiled: bool, seconds: float) -> 
     ]
     print_table("Forward and backward: milliseconds (peak MiB)", ["op", *variants, "speed-up"], rows)
     if device.type == "cpu":
-        say("Triton does not run on a CPU: lap_flatten is the reference here, and the rest run on PyTorch's leaves.\n")
+        say("Triton does not run on a CPU: the ops here run on PyTorch's leaves, or if small on their reference.\n")
 
 
 def _bandwidth(size: str, device: Any, dtype: Any, _: bool, seconds: float) -> None:

@@ -15,7 +15,7 @@ Backend = Literal["auto", "reference", "kernels"]
 
 # One value for the process: autograd's threads must see it, and torch.compile guards on a global.
 _backend: Backend = "auto"
-_worth_fusing = 2**20  # values in a batch's tokens; see `takes_reference`
+_worth_fusing = 2**17  # values in a batch's tokens; see `takes_reference`
 
 
 @contextmanager
@@ -48,10 +48,11 @@ def is_exporting() -> bool:
 
 
 def takes_reference(tokens: torch.Tensor, dtype: torch.dtype) -> bool:
-    """For a transformer's ops. In float32 on a CPU, fusing saves no cast, and on few tokens only costs more calls."""
+    """For a transformer's ops. On a CPU, fusing few tokens only adds calls; in float32 it saves no cast either."""
     if _backend != "auto" or torch.compiler.is_compiling() or type(tokens) is not torch.Tensor:
         return current_backend() == "reference"
-    return is_exporting() or (tokens.is_cpu and dtype == torch.float32 and tokens.numel() < _worth_fusing)
+    least = _worth_fusing * (8 if dtype == torch.float32 else 1)
+    return is_exporting() or (tokens.is_cpu and tokens.numel() < least)
 
 
 @contextmanager

@@ -38,8 +38,13 @@ class Stream:
         if block.adapter is not None:
             block = block._replace(adapter=check_adapter(x, block.adapter))
         unfrozen = any(t is not None and t.requires_grad for t in block.frozen())
-        skips = low_memory or first_token  # either is worth the op at any size
-        if (current_backend() == "reference" if skips else takes_reference(x, dtype)) or x.numel() == 0 or unfrozen:
+        skips = low_memory or first_token
+        saves_anyway = skips or dtype != torch.float32  # work, memory or casts, however few the tokens are
+        if (
+            (current_backend() == "reference" if saves_anyway else takes_reference(x, dtype))
+            or x.numel() == 0
+            or unfrozen
+        ):
             plain = partial(checkpoint, _plain, use_reentrant=False) if low_memory else _plain
             out = plain(self.tokens(), block, dtype)
             return Stream(out[:, :1] if first_token else out)

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from fundusfast.errors import InputError, require
 from fundusfast.ops.arguments import check_tensor
-from fundusfast.ops.backend import leaves, takes_kernel
+from fundusfast.ops.backend import current_backend, leaves, takes_kernel
+from fundusfast.ops.records import is_traced
 from fundusfast.reference import lap as reference
 
 
@@ -26,9 +27,15 @@ def lap_flatten(features: Tensor, ratio: float, return_mean: bool = False) -> Te
     require(features.shape[1] * features.shape[2] * features.shape[3] > 0, "only the batch may be empty")
     if not 1 <= ratio < float("inf"):
         raise InputError(f"ratio must be at least 1, not {ratio}")
-    pool = _forward if takes_kernel("lap_flatten", "Triton", features) else reference.lap_flatten
-    tokens, mean = pool(features, ratio)
+    plain = reference.by_product if _suits_product(features, ratio) else reference.lap_flatten
+    tokens, mean = (_forward if takes_kernel("lap_flatten", "Triton", features) else plain)(features, ratio)
     return (tokens, mean) if return_mean else tokens
+
+
+def _suits_product(features: Tensor, ratio: float) -> bool:
+    """A CPU pools bfloat16 slowly, and multiplies it fast. The ratio bounds the tokens, and so the product's cost."""
+    eager = current_backend() == "auto" and not is_traced(features)
+    return eager and features.is_cpu and features.dtype == torch.bfloat16 and ratio <= 6 and features.numel() >= 2**18
 
 
 @torch.library.custom_op("fundusfast::lap_flatten", mutates_args=())

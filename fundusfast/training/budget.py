@@ -13,6 +13,7 @@ from fundusfast.diagnostics.memory import SLACK, in_words
 from fundusfast.errors import InputError, require
 from fundusfast.evaluation.predictions import forward
 from fundusfast.nn.recompute import Memory, set_memory
+from fundusfast.ops.backend import fusing_any_size
 from fundusfast.training.method import Method
 from fundusfast.training.team import Team
 from fundusfast.training.weights import changing_state
@@ -97,7 +98,7 @@ def _measure(method: Method, mode: Memory, team: Team, dtype: torch.dtype) -> _N
     few = 2 // method.streams  # BatchNorm needs two images
     buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]
     try:
-        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        with torch.random.fork_rng([device] if device.type == "cuda" else []), fusing_any_size():
             trial(few, True)  # leaves the gradients, as an earlier part of a batch does, and warms the libraries up
             held = device_memory.in_use(device)
             small, large = (device_memory.peak_of(partial(trial, n, True), device) for n in (few, few + 1))

@@ -1,6 +1,7 @@
 """Against the float64 reference, outputs and gradients err by at most twice what stock PyTorch does."""
 
 from functools import partial
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 import fundusfast as ff
 from fundusfast.diagnostics import samples
 from fundusfast.diagnostics.accuracy import errors
+from fundusfast.reference import lap
 from tests.helpers import DEVICE
 
 pytestmark = [pytest.mark.usefixtures("nan_buffers"), pytest.mark.filterwarnings("ignore:.*eterministic")]
@@ -119,7 +121,17 @@ few_on_a_gpu = settings(max_examples=4 if DEVICE.type == "cuda" else 25)  # each
 @few_on_a_gpu
 @given(st.integers(1, 40), st.integers(1, 25), st.integers(1, 25), st.floats(1, 12), st.booleans())
 def test_lap_of_any_shape(channels, height, width, ratio, channels_last):
-    assert_same_function(samples.lap((2, channels, height, width), ratio, channels_last))
+    assert_same_function(sample := samples.lap((2, channels, height, width), ratio, channels_last))
+    features = sample.inputs["features"].double()
+    torch.testing.assert_close(lap.by_product(features, ratio), lap.lap_flatten(features, ratio))
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_lap_of_a_large_bfloat16_map_on_a_cpu(channels_last, monkeypatch):
+    sample, by_product = samples.lap((2, 400, 16, 21), 4, channels_last), Mock(wraps=lap.by_product)
+    monkeypatch.setattr(lap, "by_product", by_product)
+    assert_accurate(sample.to("cpu", torch.bfloat16, autocast=True), "auto", torch.bfloat16)
+    by_product.assert_called_once()
 
 
 @few_on_a_gpu
