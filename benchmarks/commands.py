@@ -85,11 +85,13 @@ def main() -> None:
 
     def note(name: str, patients: int | None, found: dict[str, float]) -> None:
         rows.append({"what": name, "patients": patients, **found})
+        record.write(out, machine, benchmarks=rows)
         print(name, patients or "", *(f"{key} {value:.3g}" for key, value in found.items()), sep="  ", flush=True)
 
     with tempfile.TemporaryDirectory() as name:
         python(scratch := Path(name), *phase("describe", scratch))
         machine = json.loads((scratch / "machine.json").read_text())
+        out = options.out or record.path_for(machine, "-commands")
         for title, (ours, floor) in STARTS.items():
             note(title, None, in_turns(scratch, 2 * options.rounds + 1, ("-c", ours), ("-c", floor)))
         for command in ("doctor", "demo"):
@@ -98,7 +100,6 @@ def main() -> None:
             (folder := scratch / str(patients)).mkdir()
             for title, found in measure(folder, patients, options.rounds):
                 note(title, patients, found)
-    record.write(out := options.out or record.path_for(machine, "-commands"), machine, benchmarks=rows)
     print(f"Wrote {out}")
 
 

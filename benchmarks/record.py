@@ -9,7 +9,7 @@ FOLDER = Path(__file__).resolve().parent / "results"
 
 
 def path_for(machine: dict[str, str], suffix: str) -> Path:
-    device = re.sub(r"\W+", "-", machine["device"].split(",")[0].lower())
+    device = re.sub(r"\W+", "-", re.sub(r"\(\w+\)|@.*", "", machine["device"].split(",")[0]).strip().lower())
     return FOLDER / f"{device}{suffix}.json"
 
 
