@@ -18,8 +18,6 @@ CASES = [
     ("efficientnet_b3", 2, 1024, "bf16"),
     ("tf_efficientnetv2_s", 8, 300, "bf16"),
     ("efficientnet_b0", 2, 224, "fp16"),
-    ("efficientnet_b0", 2, 224, "fp32"),
-    ("efficientnet_b3", 8, 384, "fp32"),
 ]
 
 

@@ -20,8 +20,6 @@ CASES = [
     (replace(BASE, rank=4), "bf16"),
     (replace(BASE, rank=64), "bf16"),
     (replace(SMALL, rank=64, dropout=0.1), "bf16"),
-    (SMALL, "fp32"),
-    (replace(BASE, patients=2), "fp32"),
     (SMALL, "fp16"),
     (replace(SMALL, patients=96), "bf16"),
 ]

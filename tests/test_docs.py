@@ -10,6 +10,7 @@ import timm
 import torch
 import typer
 
+from benchmarks.chart import source_of
 from fundusfast.cli.main import app
 from fundusfast.data.synthetic import draw_both_eyes, draw_diseases
 from tests.commands import read, run
@@ -91,6 +92,11 @@ def test_commands_have_the_options_that_a_page_gives(page):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-        text = (page.parent / (name or page.name)).read_text()
+        target = page.parent / (name or page.name)
+        text = "" if target.is_dir() else target.read_text()
         titles = [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in re.findall(r"#+ (.*)", text)]
         assert not anchor or anchor in titles, (name, anchor)
+
+
+def test_the_chart_is_of_the_present_results():
+    assert source_of(ROOT / "benchmarks/results/amd-epyc-interfaces.json") in (ROOT / "docs/speed.svg").read_text()
