@@ -83,10 +83,10 @@ def test_commands_have_the_options_that_a_page_gives(page):
     inline = [shlex.split(text) for text in re.findall(r"`fundusfast ([^`]+)`", page.read_text())]
     for words in commands(page) + inline:
         command = typer.main.get_command(app)
-        while words and hasattr(command, "commands"):
+        while words and not words[0].startswith("--") and hasattr(command, "commands"):
             command = command.commands[words.pop(0)]
         known = {name for parameter in command.params for name in (*parameter.opts, *parameter.secondary_opts)}
-        assert {word for word in words if word.startswith("--")} <= known
+        assert {word for word in words if word.startswith("--")} <= {*known, "--help"}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

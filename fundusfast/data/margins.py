@@ -13,7 +13,8 @@ _SMALLEST = 0.25  # of the shorter side. Less is a highlight in a dark picture
 
 
 def brightest_channel(pixels: np.ndarray) -> np.ndarray:
-    return np.maximum(np.maximum(pixels[..., 0], pixels[..., 1]), pixels[..., 2])
+    brighter: np.ndarray = np.maximum(pixels[..., 0], pixels[..., 1])  # nested, the two calls take mypy minutes
+    return np.maximum(brighter, pixels[..., 2])
 
 
 def find_box(samples: np.ndarray, width: int, height: int) -> Box:
