@@ -42,6 +42,8 @@ class _Need:
 
 def fit_in_memory(method: Method, team: Team, dtype: torch.dtype, limit: int) -> None:
     """Sets the method's memory mode and micro-batch. The batch of an optimiser step stays as it is."""
+    import sklearn.metrics  # noqa: F401  # validation will load it, so its memory must count
+
     settings, model = method.settings, method.model
     device_memory.hold_under(limit, team.device)
     share = -(-settings.batch_size // team.size)
