@@ -251,6 +251,14 @@ def test_torch_export_gives_plain_pytorch_for_any_batch(method):
     torch.testing.assert_close(program.module()(*other), model(*other))
 
 
+def test_averaged_flips_export_each_layer_once():
+    model, images = ff.CdCL(small_efficientnet(), average_flips=True).eval(), torch.randn(5, 3, 32, 48)
+    program = torch.export.export(perturbed(model), (images[:2],), dynamic_shapes=[{0: torch.export.Dim("n")}])
+    weights = [node.args[1] for node in program.graph.nodes if node.target == torch.ops.aten.linear.default]
+    assert len(set(weights)) == len(weights) > 8
+    torch.testing.assert_close(program.module()(images), model(images))
+
+
 @pytest.mark.parametrize(("model", "options"), [("run", {"base": "base"}), ("model.onnx", {})])
 def test_a_stored_run_and_export_still_open(model, options, monkeypatch):
     monkeypatch.chdir(Path(__file__).parent / "fixtures" / "format2-small")

@@ -11,6 +11,7 @@ from fundusfast.models.backbone import create_backbone
 from fundusfast.nn import AdaptiveFeatureFusion, ClassifierHead, LocalAveragePool, ScaleBiasCorrection
 from fundusfast.nn.efficientnet import fuse_blocks, use_channels_last
 from fundusfast.nn.recompute import Memory, check_memory, set_memory
+from fundusfast.ops.backend import is_exporting
 
 
 class CdCL(nn.Module):
@@ -69,11 +70,15 @@ class CdCL(nn.Module):
         self.head = head(dim, num_classes, drop=drop_rate)
 
     def forward(self, images: Tensor) -> Tensor:
-        logits = self.forward_head(self.backbone.forward_features(images))
         if self.training or not self.average_flips:
-            return logits
-        mirrored = [self.forward_head(self.backbone.forward_features(images.flip(axes))) for axes in ([2], [3], [2, 3])]
-        return torch.stack([logits, *mirrored]).mean(0)
+            return self._logits(images)
+        views = [images, *(images.flip(axes) for axes in ([2], [3], [2, 3]))]
+        if is_exporting():  # as four passes, the layers would share their weights, which int8 cannot convert
+            return self._logits(torch.cat(views)).unflatten(0, (len(views), -1)).mean(0)
+        return torch.stack([self._logits(view) for view in views]).mean(0)
+
+    def _logits(self, images: Tensor) -> Tensor:
+        return self.forward_head(self.backbone.forward_features(images))
 
     def forward_head(self, features: Tensor) -> Tensor:
         """The backbone's map (B, C, H, W) -> logits."""
